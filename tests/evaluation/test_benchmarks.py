@@ -168,6 +168,7 @@ def test_mmau_pro(tmp_path):
     for name in clips:
         write_wav(tmp_path / name)
     base = {"id": "1", "question": "What?", "audio_path": clips[:1], "answer": "rain", "choices": None}
+    base |= {"task_identifier": "No Commas", "kwargs": None}
     rows = [
         base | {"category": "multi", "choices": ["wind", "rain"], "audio_path": clips},
         base | {"category": "open"},
@@ -177,8 +178,43 @@ def test_mmau_pro(tmp_path):
     model = Says("B. rain")
     result = run(model, "mmau_pro", tmp_path / "test.parquet", tmp_path, lambda messages: "quality: 4")
     assert [(result[name].value, result[name].n) for name in ("accuracy", "quality")] == [(1, 1), (4, 1)]
+    assert (result["ifeval_prompt_strict"].value, result["ifeval_prompt_strict"].n) == (1, 1)
     assert len(model.prompts[0].clips) == 2
     assert pq.read_table(official(tmp_path)).to_pylist() == [row | {"model_output": "B. rain"} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("task", "kwargs", "right", "wrong"),
+    [
+        ("Number Words (at least)", {"N": 3}, "a b c", "a b"),
+        ("Number Words (at most)", {"N": 2.0}, "a b", "a b c"),
+        ("Number Sentences (range)", {"N1": 2, "N2": 2}, "It rains. It pours.", "It rains. It pours. It ends."),
+        ("All-capital Words (range)", {"N1": 1, "N2": 2}, "LOUD rain", "soft rain"),
+        ("Keyword Frequency", {"keyword": "rain", "N": 2}, "rain, rain", "rain, rain, rain"),
+        ("Include Keywords", {"keywords": "rain, cold wind"}, "Cold wind and rain", "wind and rain"),
+        ("Forbidden Words", {"forbidden_words": "rain, wind"}, "Water", "Wind"),
+        ("Number Paragraphs", {"N": 2}, "a *** b", "a b"),
+        ("Postscript", {"postscript_marker": "P.S."}, "Rain. P.S. Wind", "Rain"),
+        ("Number Placeholder", {"N": 1}, "[name]", "name"),
+        ("Number Bullets", {"N": 1}, "* a", "* a\n* b"),
+        ("Minimum Number Highlighted Section", {"N": 1}, "*a*", "a"),
+        ("Multiple Sections", {"N": 2, "section_splitter": "Part"}, "Part 1 a Part 2 b", "Part 1 a"),
+        ("Repeat Prompt", {}, "Say this. Rain", "Rain"),
+        ("Start Checker", {"start_phrase": "I hear"}, "I hear rain", "Rain, I hear"),
+        ("End Checker", {"end_phrase": "I hear"}, "Rain, I hear", "I hear rain"),
+        ("Title", {}, "<<Rain>>", "Rain"),
+        ("Two Responses", {}, "a ****** b", "a"),
+        ("All Uppercase", {}, "THIS IS THE SOUND OF THE RAIN", "This is the sound of the rain"),
+        ("All Lowercase", {}, "this is the sound of the rain", "This is the sound of the rain"),
+        ("Quotation", {}, '"Rain"', "Rain"),
+    ],
+)
+def test_mmau_pro_instructions(task, kwargs, right, wrong, tmp_path):
+    row = {"id": "1", "question": "What?", "audio_path": [write_wav(tmp_path / "a.wav")], "task_identifier": task}
+    row |= {"category": "instruction following", "kwargs": {"N": None} | kwargs, "prompt_transcription": "Say this."}
+    rows = load_benchmark("mmau_pro", write_lines(tmp_path / "test.jsonl", [row]))
+    scores = [evaluate(Says(reply), rows, resamples=1)["ifeval_prompt_strict"].value for reply in (right, wrong)]
+    assert scores == [1, 0]
 
 
 def test_gpqa_is_shuffled_by_the_seed(tmp_path):

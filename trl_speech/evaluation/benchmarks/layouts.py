@@ -16,6 +16,7 @@ from typing import Any
 from ...data.datasets import load_speech_dataset
 from ...rewards.qa import solution_text
 from .loading import Origin, Row, read_table
+from .mmau_pro import instruction_columns
 
 Columns = dict[str, Any]
 
@@ -166,7 +167,9 @@ def mmau_pro(row: Row, origin: Origin) -> Columns:
     columns = {"id": row["id"], "audios": row["audio_path"], "prompt": row["question"], "group": row["category"]}
     if row["category"] == "open":
         return columns | {"reference": row["answer"]}
-    if row["category"] == "instruction following" or len(row["choices"] or ()) < 2:
+    if row["category"] == "instruction following":
+        return columns | instruction_columns(row)
+    if len(row["choices"] or ()) < 2:
         return columns
     prompt = _lettered(row["question"], row["choices"], "Answer with the letter and the words of the right choice.")
     return columns | {"prompt": prompt, "task": "qa", "choices": row["choices"], "solution": row["answer"]}
