@@ -85,6 +85,14 @@ def encoder_is_fixed(model: Any, family: Family) -> bool:
     return not adapted and not any(p.requires_grad for p in family.encoder_parameters(backbone).values())
 
 
+def has_dropout(model: Any, encoder: bool) -> bool:
+    """Whether a forward in training mode is random. The audio encoder's settings count only if `encoder`."""
+    backbone = base_of(model).model
+    parts = [backbone.language_model, backbone.audio_tower] if encoder else [backbone.language_model]
+    rates = [rate for part in parts for name, rate in part.config.to_dict().items() if name.endswith("dropout")]
+    return any(rates) or any(isinstance(module, nn.Dropout) and module.p for module in model.modules())
+
+
 def only_adapter_trains(model: Any) -> bool:
     """Whether switching the adapter is enough to get the starting weights back."""
     trainable = (name for name, parameter in model.named_parameters() if parameter.requires_grad)

@@ -12,6 +12,7 @@ from ..engine.choosing import Sampling
 from ..engine.opening import Opening
 from ..engine.prompts import Prompt
 from ..engine.sampling import sample
+from ..models.tuning import has_dropout
 from .base import SpeechTrainer
 from .feeding import Example
 from .vllm import VllmRollouts, check_vllm_options, check_vllm_prompt
@@ -85,9 +86,7 @@ class RolloutTrainer(SpeechTrainer):
             and not (self.args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
             and not (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant")
             and not hasattr(config, "num_experts_per_tok")
-            and self._encoder_is_fixed
-            and not getattr(config, "attention_dropout", 0)
-            and not any(isinstance(module, torch.nn.Dropout) and module.p for module in self.model.modules())
+            and not has_dropout(self.model, encoder=not self._encoder_is_fixed)
         )
 
     def _take_opening(self) -> Opening | None:
