@@ -55,6 +55,6 @@ def test_imports_point_one_way():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == len(rest) + 1 and node.module:
                 imported = node.module.split(".")[0]
-                if imported != "extras" and rank[imported] >= rank[package]:
+                if rank[imported] >= rank[package]:
                     wrong.append(f"{file.name} imports {imported}")
     assert wrong == []

@@ -5,7 +5,7 @@ from datasets import Dataset
 
 from trl_speech.rewards import get_verifiable_reward, verifiable_reward
 from trl_speech.rewards.constraints import CONSTRAINTS
-from trl_speech.rewards.instruction import check_instructions
+from trl_speech.rewards.instruction import read_constraints, verdicts
 from trl_speech.rewards.language import detect_language
 
 # id: (kwargs, a reply that passes, one that fails)
@@ -40,6 +40,10 @@ CASES = {
     "change_case:english_lowercase": ({}, "this is what the weather was", "das ist ein schöner tag"),
     "punctuation:no_comma": ({}, "a b", "a, b"),
 }
+
+
+def check_instructions(answer, names, kwargs=None, loose=False):
+    return verdicts(answer, read_constraints(names, kwargs), loose)
 
 
 @pytest.fixture(scope="module")

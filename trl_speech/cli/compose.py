@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 from trl import TrlParser
 
 from ..models.compose import compose_speech_model
+from ..options import option
 
 
 @dataclass
 class ComposeArguments:
     output_dir: str = field(metadata={"help": "A new or empty folder for the model."})
-    encoder: str = field(default="openai/whisper-tiny", metadata={"help": "A Whisper checkpoint."})
-    decoder: str = field(default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"help": "A chat model."})
-    seed: int = field(default=0, metadata={"help": "Draws the projector."})
-    decoder_layers: int | None = field(
-        default=None, metadata={"help": "Keep only the decoder's first layers, for quick trials on a CPU."}
-    )
+    encoder: str = option("openai/whisper-tiny", "A Whisper checkpoint.")
+    decoder: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "A chat model.")
+    seed: int = option(0, "Draws the projector.")
+    decoder_layers: int | None = option(None, "Keep only the decoder's first layers, for quick trials on a CPU.")
 
 
 def main(argv: list[str]) -> None:

@@ -1,7 +1,7 @@
 """`trl-speech demo`: train and evaluate a small model from nothing, on a CPU."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
@@ -12,12 +12,13 @@ from rich.table import Column, Table
 from trl import TrlParser
 
 from ..demo.run import Budget, Outcome, run_demo
+from ..options import option
 
 
 @dataclass
 class DemoArguments:
-    output_dir: str = field(default="demo", metadata={"help": "A new or empty folder for the data, models and report."})
-    seed: int = field(default=0, metadata={"help": "Draws the speech, the noise and the training."})
+    output_dir: str = option("demo", "A new or empty folder for the data, models and report.")
+    seed: int = option(0, "Draws the speech, the noise and the training.")
 
 
 def main(argv: list[str]) -> None:

@@ -1,7 +1,5 @@
 """`trl-speech eval`: score a model by view and by cue, or set finished runs side by side."""
 
-# ruff: noqa: RUF009  (`option` is a `field`)
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import rich
 from trl import TrlParser
 
+from ..connection import MODEL_KEY
 from ..evaluation import (
     BENCHMARKS,
     Cascade,
@@ -25,12 +24,10 @@ from ..evaluation.cascade import TextModel
 from ..evaluation.instructions import load_test_split
 from ..evaluation.planning import JUDGED_METRICS
 from ..evaluation.report import label_folders
-from ..evaluation.sources import MODEL_KEY_VARIABLE
 from ..evaluation.store import JUDGE_CACHE, REPORT, RUN
 from ..judge import JudgeArguments
+from ..options import as_mapping, option
 from ..rewards.embedding import DEFAULT_MODEL
-from ..views.settings import option
-from .flags import as_mapping
 
 
 @dataclass
@@ -41,7 +38,7 @@ class SourceArguments:
     chat_template_kwargs: str | None = option(None, "A JSON object for the chat template.")
     truncate_audio: bool = option(False, "Cut clips at the model's limit, in place of refusing them.")
     model_base_url: str | None = option(None, "An OpenAI-compatible server that takes `input_audio`.")
-    model_api_key_env: str = option(MODEL_KEY_VARIABLE, "The name of the variable that holds that server's key.")
+    model_api_key_env: str = option(MODEL_KEY, "The name of the variable that holds that server's key.")
     model_extra_body: str | None = option(None, "A JSON object of further fields for each request to that server.")
     asr_model: str | None = option(None, "Make a cascade: this Whisper transcribes, and the model reads the words.")
     asr_language: str = option("en", "The language that the cascade hears.")

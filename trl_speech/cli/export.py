@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 from trl import TrlParser
 
 from ..models.export import export_model
+from ..options import option
 
 
 @dataclass
 class ExportArguments:
     model_name_or_path: str = field(metadata={"help": "A trainer's output folder or a Hub id: an adapter or a model."})
     output_dir: str = field(metadata={"help": "A new or empty folder."})
-    full_checkpoint: str | None = field(
-        default=None, metadata={"help": "The Omni checkpoint with the talker. By default, where training started."}
+    full_checkpoint: str | None = option(
+        None, "The Omni checkpoint with the talker. By default, where training started."
     )
-    thinker_only: bool = field(default=False, metadata={"help": "Leave an Omni thinker without its talker."})
+    thinker_only: bool = option(False, "Leave an Omni thinker without its talker.")
     dtype: str = field(
         default="float32",
         metadata={

@@ -1,8 +1,9 @@
 """`trl-speech rft`: sample under the scaffold, keep what the rewards pass, and tune on that without the scaffold."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
+from ..options import option
 from ..trainers.configs import SpeechSFTConfig
 from ..trainers.offline import rejection_sample
 from ..trainers.sft import SpeechSFTTrainer
@@ -12,8 +13,8 @@ from .training import parse, train
 
 @dataclass
 class RFTArguments(SamplingArguments):
-    threshold: float = field(default=1.0, metadata={"help": "The least reward of a reply that is kept."})
-    scaffold: str = field(default="voice", metadata={"help": "A built-in scaffold's name, or any text."})
+    threshold: float = option(1.0, "The least reward of a reply that is kept.")
+    scaffold: str = option("voice", "A built-in scaffold's name, or any text.")
 
 
 def main(argv: list[str]) -> None:

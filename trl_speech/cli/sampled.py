@@ -2,22 +2,23 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..data.datasets import load_speech_dataset
 from ..engine import Responder
+from ..options import option
 from .training import DataArguments, RewardArguments, training_data
 
 
 @dataclass
 class SamplingArguments(RewardArguments):
-    reward_weights: list[float] | None = field(default=None, metadata={"help": "One for each reward."})
-    num_generations: int = field(default=16, metadata={"help": "Replies drawn for each row."})
-    sampled_views: int = field(default=4, metadata={"help": "How many of a row's views they are spread over."})
-    max_completion_length: int = field(default=512, metadata={"help": "The longest reply, in tokens."})
-    temperature: float = field(default=1.0, metadata={"help": "The sampling temperature."})
-    sampling_batch_size: int = field(default=4, metadata={"help": "Rows sampled together."})
+    reward_weights: list[float] | None = option(None, "One for each reward.")
+    num_generations: int = option(16, "Replies drawn for each row.")
+    sampled_views: int = option(4, "How many of a row's views they are spread over.")
+    max_completion_length: int = option(512, "The longest reply, in tokens.")
+    temperature: float = option(1.0, "The sampling temperature.")
+    sampling_batch_size: int = option(4, "Rows sampled together.")
 
     def sample(self, build: Callable[..., Any], default_reward: str, data: DataArguments, model: Any, args: Any) -> Any:
         """The training rows that `build` makes. They are saved in the output folder, where a resumed run finds them."""

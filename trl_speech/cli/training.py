@@ -1,6 +1,6 @@
 """What the training commands share: their flags, and the steps from flags to a saved model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
@@ -8,6 +8,7 @@ from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_qu
 from ..data.datasets import load_speech_dataset
 from ..data.grouping import group_views
 from ..judge import JudgeArguments
+from ..options import option
 from ..rewards import resolve_rewards
 from ..rewards.embedding import DEFAULT_MODEL
 from ..views.augment import augment_views
@@ -15,18 +16,14 @@ from ..views.augment import augment_views
 
 @dataclass
 class DataArguments(ScriptArguments):
-    eval_dataset_name: str | None = field(
-        default=None, metadata={"help": "The evaluation data, if it is not a split of `dataset_name`."}
+    eval_dataset_name: str | None = option(None, "The evaluation data, if it is not a split of `dataset_name`.")
+    audio_root: str | None = option(
+        None, "The folder that relative audio paths start from. By default, the manifest's."
     )
-    audio_root: str | None = field(
-        default=None, metadata={"help": "The folder that relative audio paths start from. By default, the manifest's."}
+    group_views_by: list[str] | None = option(
+        None, "Rows that agree on these columns become the views of one instruction."
     )
-    group_views_by: list[str] | None = field(
-        default=None, metadata={"help": "Rows that agree on these columns become the views of one instruction."}
-    )
-    augment_views: int | None = field(
-        default=None, metadata={"help": "Give each row this many views, by changing the sound of its recordings."}
-    )
+    augment_views: int | None = option(None, "Give each row this many views, by changing the sound of its recordings.")
 
     def load(self, name: str | None, split: str | None, seed: int) -> Any:
         if name is None:
@@ -40,12 +37,11 @@ class DataArguments(ScriptArguments):
 
 @dataclass
 class RewardArguments(JudgeArguments):
-    reward_funcs: list[str] | None = field(
-        default=None,
-        metadata={"help": "Our rewards' or TRL's names, dotted import paths, or `virba` for the paper's four."},
+    reward_funcs: list[str] | None = option(
+        None, "Our rewards' or TRL's names, dotted import paths, or `virba` for the paper's four."
     )
-    comet_model: str | None = field(default=None, metadata={"help": "A COMET checkpoint, for translation rows."})
-    embedding_model: str = field(default=DEFAULT_MODEL, metadata={"help": "The invariance reward's embedder."})
+    comet_model: str | None = option(None, "A COMET checkpoint, for translation rows.")
+    embedding_model: str = option(DEFAULT_MODEL, "The invariance reward's embedder.")
 
     def resolve(self, default: str, weights: list[float] | None) -> tuple[list[Any], list[float]]:
         names = self.reward_funcs or [default]

@@ -1,21 +1,20 @@
 """`trl-speech views`: several spoken views of each instruction, from text, recordings or a teacher's topics."""
 
-# ruff: noqa: RUF009  (`option` is a `field`)
-
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from trl import TrlParser
 
 from ..acoustics import AcousticRanges
+from ..connection import TTS_KEY
 from ..data.datasets import load_speech_dataset
 from ..judge import JudgeArguments, as_judge
+from ..options import as_mapping, option
 from ..views.seed import fill_references, write_instructions
-from ..views.server import DEFAULT_KEY_VARIABLE, ServerVoice
-from ..views.settings import ViewSettings, option
+from ..views.server import ServerVoice
+from ..views.settings import ViewSettings
 from ..views.store import build_folder
 from ..views.synthesize import write_views
-from .flags import as_mapping
 
 
 @dataclass
@@ -36,7 +35,7 @@ class ViewsArguments:
     tts_styles: list[str] | None = option(None, "Instructions for the server's voices, from flattest to liveliest.")
     tts_extra_body: str | None = option(None, "A JSON object of further fields for every speech request.")
     tts_send_seed: bool = option(False, "Send each view's seed, for a server that takes one.")
-    tts_api_key_env: str = option(DEFAULT_KEY_VARIABLE, "The name of the environment variable that holds its key.")
+    tts_api_key_env: str = option(TTS_KEY, "The name of the environment variable that holds its key.")
     noises: list[str] | None = option(None, "Files or folders of recorded noise.")
     rooms: list[str] | None = option(None, "Files or folders of impulse responses.")
     talkers: list[str] | None = option(None, "Files or folders of speech, for babble.")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 CLIP_COLUMNS = ("audio", "audios", "views")
+CLIP_KEYS = ("audio", "path", "audio_url", "url")  # where a message's audio part may hold its clip
 MESSAGE_COLUMNS = ("prompt", "messages", "completion", "chosen", "rejected", "teacher_prompt")
 LIST_COLUMNS = ("audios", "views", "view_names", "messages", "choices", "instruction_id_list", "kwargs")
 # What belongs to the instruction, and so must hold for every recording of it.
@@ -77,6 +78,5 @@ def _resolve_messages(value: Any, root: str) -> Any:
     if isinstance(value.get("content"), list):
         return value | {"content": _resolve_messages(value["content"], root)}
     if value.get("type") in ("audio", "audio_url", None):
-        keys = ("audio", "path", "audio_url", "url")
-        return value | {key: resolve_clips(value[key], root) for key in keys if key in value}
+        return value | {key: resolve_clips(value[key], root) for key in CLIP_KEYS if key in value}
     return value

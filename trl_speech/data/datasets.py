@@ -14,7 +14,7 @@ from .columns import path_resolver, resolve_paths, standard_names
 from .folders import MANIFEST_SUFFIXES, find_split, names_split, read_audio_folder
 from .grouping import group_views
 from .manifests import check_manifest_size, read_manifest
-from .tables import AnyDataset, column_values, from_columns, holds_its_sound, undecoded, with_columns
+from .tables import AnyDataset, column_values, from_columns, from_rows, holds_its_sound, undecoded, with_columns
 
 __all__ = ["group_views", "load_speech_dataset", "undecoded"]
 
@@ -79,7 +79,7 @@ def _load_files(files: list[Path], root: str | None, streaming: bool) -> Dataset
         raise ValueError(f"{first} has no {'manifest or recordings' if first.is_dir() else 'rows'}.")
     if streaming:
         return IterableDataset.from_generator(partial(_stream_rows, files, root, columns))
-    return from_columns({column: [row.get(column) for row in rows] for column in columns})
+    return from_rows(list(rows))
 
 
 def _read_rows(files: list[Path], root: str | None) -> Iterator[dict[str, Any]]:

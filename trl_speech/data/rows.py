@@ -6,14 +6,13 @@ from numbers import Number
 from typing import Any
 
 from .clips import Clip, redraw
+from .columns import CLIP_COLUMNS, CLIP_KEYS
 from .scaffolds import resolve_scaffold
 
 Message = dict[str, Any]
 Part = dict[str, Any]
 
-AUDIO_COLUMNS = ("audio", "audios", "views")
 AUDIO_TAG = "<audio>"
-_CLIP_KEYS = ("audio", "path", "audio_url", "url")
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +116,7 @@ def parse_row(row: Mapping[str, Any], label: str = "the row", *, raw_text: bool 
     names = row.get("view_names") or ()
     if names and len(names) != len(choices):
         raise ValueError(f"{label} has {len(choices)} view(s) but {len(names)} `view_names`. Give each view one name.")
-    raw = raw_text and isinstance(row.get("prompt"), str) and not any(column in row for column in AUDIO_COLUMNS)
+    raw = raw_text and isinstance(row.get("prompt"), str) and not any(column in row for column in CLIP_COLUMNS)
     return SpeechRow(
         label,
         messages,
@@ -128,6 +127,11 @@ def parse_row(row: Mapping[str, Any], label: str = "the row", *, raw_text: bool 
         teacher_prompt=row.get("teacher_prompt"),
         templated=not raw,
     )
+
+
+def label_row(row: Mapping[str, Any], index: int) -> str:
+    """Names a row in an error."""
+    return f"Row {index}" + (f" (id {row['id']!r})" if row.get("id") is not None else "")
 
 
 def conversation(row: Mapping[str, Any]) -> list[Message]:
@@ -146,14 +150,15 @@ def reply_text(reply: Any) -> str | None:
 
 def _column_clips(row: Mapping[str, Any]) -> list[tuple[Clip, ...]]:
     """The clips that the audio columns supply, for each view. A view replaces `audio` and follows `audios`."""
-    context = _as_clips(row.get("audios"))
-    views = _as_clips(row.get("views"))
+    context = as_clips(row.get("audios"))
+    views = as_clips(row.get("views"))
     if views:
         return [(*context, view) for view in views]
-    return [(*context, *_as_clips(row.get("audio")))]
+    return [(*context, *as_clips(row.get("audio")))]
 
 
-def _as_clips(value: Any) -> tuple[Clip, ...]:
+def as_clips(value: Any) -> tuple[Clip, ...]:
+    """The clips in a cell that holds none, one or a list."""
     if value is None or (isinstance(value, str | list | tuple) and not value):
         return ()
     if isinstance(value, list | tuple) and not isinstance(value[0], Number):
@@ -178,7 +183,7 @@ def _read_message(message: Any, label: str) -> Message:
         if kind == "text":
             parts += [p if p["type"] == "text" else {**p, "clip": None} for p in _split_tags(part.get("text", ""))]
         elif kind == "audio":
-            parts.append({"type": "audio", "clip": next((part[key] for key in _CLIP_KEYS if key in part), None)})
+            parts.append({"type": "audio", "clip": next((part[key] for key in CLIP_KEYS if key in part), None)})
         else:
             raise ValueError(f"{label} has a {kind!r} part. Only 'text' and 'audio' parts can reach the model.")
     return {**{key: value for key, value in message.items() if value is not None}, "content": parts}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
@@ -82,6 +82,12 @@ def from_columns(columns: Mapping[str, Any]) -> Dataset:
     """A dataset from Arrow arrays or lists. One that mixes types or keys is stored as JSON, not coerced."""
     arrays = {name: _to_array(name, values) if isinstance(values, list) else values for name, values in columns.items()}
     return Dataset(pa.table(arrays))
+
+
+def from_rows(rows: Sequence[Mapping[str, Any]]) -> Dataset:
+    """As `from_columns`, with every column that any row has."""
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return from_columns({column: [row.get(column) for row in rows] for column in columns})
 
 
 def with_columns(dataset: Dataset, added: Dataset, without: Collection[str] = ()) -> Dataset:

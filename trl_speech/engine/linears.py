@@ -1,7 +1,7 @@
 """Linear layers and norms for decoding, where there are few rows and the cost of each call counts."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from ..models.lora import LeanLinear, plain_adapter
+from ..models.modes import overriding
 
 _NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Qwen2_5OmniRMSNorm")
 
@@ -20,16 +21,11 @@ def decoding_linears(*modules: nn.Module) -> Iterator[None]:
 
     An adapter stays apart from its base weight: merging the two in bf16 would round small updates away.
     """
-    changed = []
-    for layer in (layer for module in modules for layer in module.modules()):
-        if "forward" not in vars(layer) and (forward := _direct(layer)) is not None:
-            vars(layer)["forward"] = forward
-            changed.append(layer)
-    try:
+    with ExitStack() as stack:
+        for layer in (layer for module in modules for layer in module.modules()):
+            if "forward" not in vars(layer) and (forward := _direct(layer)) is not None:
+                stack.enter_context(overriding(layer, forward=forward))
         yield
-    finally:
-        for layer in changed:
-            del vars(layer)["forward"]
 
 
 def _direct(layer: Any) -> partial[Tensor] | None:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ..models import Family, Features
 from ..models.attention import Plan, accept_plans
 from ..models.loading import base_of
+from ..models.modes import evaluating, overriding
 from .layout import Layout
-from .modes import evaluating, overriding
 from .prompts import Sound
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..models.attention import gather, padded
+from ..models.modes import evaluating
 from .cache import Cache
 from .choosing import Chooser, Sampling
 from .graphs import Replayed, can_capture
 from .linears import decoding_linears
-from .modes import evaluating
 from .network import Network
 from .opening import Opening
 from .prompts import Prompt

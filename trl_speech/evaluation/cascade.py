@@ -30,7 +30,7 @@ class TextModel(Source):
     def answer(self, prompts: Sequence[SpeechPrompt], decoding: Decoding) -> list[Outcome]:
         import torch
 
-        from ..engine.modes import evaluating
+        from ..models.modes import evaluating
 
         model, tokenizer = self._model, self._tokenizer
         chats = [

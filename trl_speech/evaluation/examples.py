@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 
 from ..data.clips import Clip, load_audio
-from .metrics import AWARE
+from ..rewards.awareness import AWARE
 from .records import Record, grouped
 
 PER_KIND = 6

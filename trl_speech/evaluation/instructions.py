@@ -13,7 +13,7 @@ from datasets import get_dataset_split_names
 from ..data.columns import CLIP_COLUMNS, MESSAGE_COLUMNS
 from ..data.datasets import load_speech_dataset, undecoded
 from ..data.folders import MANIFEST_SUFFIXES, names_split
-from ..data.rows import SpeechPrompt, SpeechRow, parse_row
+from ..data.rows import SpeechPrompt, SpeechRow, label_row, parse_row
 from ..rewards.replies import ParsedReply, extract_answer
 from ..rewards.samples import Sample, cell_text
 from ..rewards.targets import Target, read_target
@@ -91,13 +91,9 @@ def as_rows(dataset: Any) -> Rows:
     return rows
 
 
-def _label(row: Mapping[str, Any], index: int) -> str:
-    return f"Row {index}" + (f" (id {row['id']!r})" if row.get("id") is not None else "")
-
-
 def speech_row(rows: Rows, index: int) -> SpeechRow:
     row = rows[index]
-    return parse_row(row, _label(row, index))
+    return parse_row(row, label_row(row, index))
 
 
 def prompts_for(rows: Rows, keys: Sequence[Key], scaffold: str | None) -> Iterator[SpeechPrompt]:
@@ -113,7 +109,7 @@ def read_instructions(rows: Rows, group_by: str | None) -> list[Instruction]:
     """Every row, checked. A malformed one raises a `ValueError` that names it."""
     read = []
     for index, row in enumerate(rows):
-        label = _label(row, index)
+        label = label_row(row, index)
         parsed = parse_row(row, label)
         columns = {name: value for name, value in row.items() if name not in (*CLIP_COLUMNS, *MESSAGE_COLUMNS)}
         request = Sample(ParsedReply("", ""), parsed.prompt().messages, columns).request

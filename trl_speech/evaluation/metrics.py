@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from sacrebleu.metrics import BLEU
 
+from ..rewards.awareness import AWARE
 from .records import Record, grouped
 from .statistics import Statistic, difference, length_controlled, lowest, of_sums, ratio
 
 WITH_SCAFFOLD = "_with_scaffold"
-AWARE = ("WAR", "RtA")
 ECHOMIND_RATINGS = ("context_fit", "naturalness", "colloquialism", "cue_use")
 # A length-controlled rate on a small subgroup is mostly noise, and timing does not depend on the subgroup.
 _WHOLE_RUN_ONLY = ("lc_win_rate", "latency", "throughput", "chance_consistency")

@@ -10,9 +10,10 @@ from typing import Any
 
 import jinja2
 
+from ..rewards.awareness import AWARE
 from .display import PROBLEMS, display_of, in_order, is_aside, main_parts, title_of
 from .examples import PER_KIND, in_turn, verdict_of
-from .metrics import AWARE, WITH_SCAFFOLD
+from .metrics import WITH_SCAFFOLD
 from .records import Record, grouped
 from .results import Evaluation, compare, same_instructions
 from .statistics import Score

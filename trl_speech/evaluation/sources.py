@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 import soundfile
 
+from ..connection import MODEL_KEY
 from ..data.clips import Clip, clip_seconds, load_audio
 from ..data.rows import SpeechPrompt
 from ..judge import Judge, JudgeError, Messages
 from .fingerprints import hash_model
-
-MODEL_KEY_VARIABLE = "MODEL_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -128,9 +127,7 @@ class Endpoint(Source):
     of `Judge`, such as `timeout_s`, `max_concurrency` and `extra_body`.
     """
 
-    def __init__(self, base_url: str, model: str, *, api_key_env: str = MODEL_KEY_VARIABLE, **options: Any) -> None:
-        if api_key_env == MODEL_KEY_VARIABLE:
-            os.environ.setdefault(api_key_env, "")  # the client insists that it is set, and a local server needs none
+    def __init__(self, base_url: str, model: str, *, api_key_env: str = MODEL_KEY, **options: Any) -> None:
         self._client = Judge(base_url, model, api_key_env=api_key_env, **{"timeout_s": 300.0, **options})
         self.name = model
 

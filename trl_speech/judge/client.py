@@ -11,9 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..connection import JUDGE_KEY, Connection
 from .cache import Cache
 from .messages import JudgeError, Judgement, Messages
-from .server import DEFAULT_KEY_VARIABLE, Server
+from .server import Server
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Judge:
         source: str | JudgeFunction,
         model: str | None = None,
         *,
-        api_key_env: str = DEFAULT_KEY_VARIABLE,
+        api_key_env: str = JUDGE_KEY,
         max_concurrency: int | None = None,
         timeout_s: float = 60.0,
         max_retries: int = 3,
@@ -54,7 +55,7 @@ class Judge:
     ) -> None:
         self._backend: Server | JudgeFunction
         if isinstance(source, str):
-            self._backend = Server(source, api_key_env, timeout_s, max_retries)
+            self._backend = Server(Connection(source, api_key_env), timeout_s, max_retries)
             if not model:
                 raise ValueError("Name the judge's model beside its URL: Judge(url, model), or --judge_model.")
             self.name, default_concurrency = f"{model} at {source}", 8
@@ -164,7 +165,7 @@ class Judge:
 
     def _failure(self, reply: Judgement, message: str) -> Judgement:
         if isinstance(self._backend, Server):
-            message = self._backend.redact(message)
+            message = self._backend.connection.redact(message)
         return replace(reply, error=message[:600])
 
     def _record(self, reply: Judgement) -> None:

@@ -1,8 +1,7 @@
 """The thinkers of Qwen2.5-Omni and Qwen3-Omni: the part that hears and writes, without the talker."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .family import Family, Features, pooled_frames
+from .modes import overriding
 
 
 class Qwen25Omni(Family):
@@ -97,17 +97,5 @@ def _tower_states(tower: Any, clips: Sequence[Features], **overrides: Any) -> Te
     lengths = torch.tensor([clip.frames for clip in clips], device=device)
     # An adapter that trains the tower whole puts a wrapper in its place, around a copy.
     inner = next(part for part in tower.modules() if dict(part.named_children()).get("ln_post") is tower.ln_post)
-    with _replacing(inner, overrides):
+    with overriding(inner, **overrides):
         return tower(mels, feature_lens=lengths).last_hidden_state
-
-
-@contextmanager
-def _replacing(module: nn.Module, attributes: dict[str, Any]) -> Iterator[None]:
-    before = {name: getattr(module, name) for name in attributes}
-    try:
-        for name, value in attributes.items():
-            setattr(module, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(module, name, value)

@@ -65,10 +65,3 @@ def verdicts(answer: str, constraints: Sequence[Constraint], loose: bool = False
         variants += [variant.replace("*", "") for variant in variants]
     variants = [variant for variant in dict.fromkeys(variants) if variant.strip()]
     return [any(map(constraint, variants)) for constraint in constraints]
-
-
-def check_instructions(
-    answer: str, instruction_id_list: Sequence[str], kwargs: Sequence[Any] | None = None, loose: bool = False
-) -> list[bool]:
-    """IFEval's verdict on each of a row's constraints, strict or loose."""
-    return verdicts(answer, read_constraints(instruction_id_list, kwargs), loose)

@@ -12,13 +12,13 @@ from datasets import Dataset
 from peft import PeftModel
 from transformers import set_seed
 
-from ..engine.modes import overriding
 from ..engine.network import Network
 from ..engine.prompts import PromptReader
 from ..engine.tasks import accept_tasks
 from ..models import Family, tuning
 from ..models.loading import base_of, load_family, load_model, restore_weights, stop_token_ids
 from ..models.lora import make_lean
+from ..models.modes import overriding
 from . import hooks
 from .card import add_speech_example
 from .feeding import Example, Examples, checked, choose_views

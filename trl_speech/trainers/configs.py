@@ -2,26 +2,24 @@
 
 import copy
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from trl import DistillationConfig, DPOConfig, GRPOConfig, SFTConfig
 
+from ..options import option
+
 Config = TypeVar("Config", bound="SpeechOptions")
-
-
-def _option(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
 
 
 @dataclass
 class SpeechOptions:
     """What every speech trainer adds to its parent's config."""
 
-    train_audio_encoder: bool = _option(False, "Train the audio encoder too. Under LoRA, it gets adapters.")
-    train_projector: bool = _option(False, "Train the projector in full. Under LoRA, it is saved with the adapter.")
-    truncate_audio: bool = _option(False, "Cut a clip at the model's limit, in place of refusing it.")
-    require_audio: bool = _option(True, "Refuse a dataset in which no audio is found.")
+    train_audio_encoder: bool = option(False, "Train the audio encoder too. Under LoRA, it gets adapters.")
+    train_projector: bool = option(False, "Train the projector in full. Under LoRA, it is saved with the adapter.")
+    truncate_audio: bool = option(False, "Cut a clip at the model's limit, in place of refusing it.")
+    require_audio: bool = option(True, "Refuse a dataset in which no audio is found.")
 
     @classmethod
     def adopt(cls: type[Config], args: Any) -> Config:
@@ -33,9 +31,9 @@ class SpeechOptions:
             raise TypeError(f"`args` must be a {cls.__name__} or a {parent.__name__}, not {type(args).__name__}.")
         adopted: Any = copy.copy(args)
         adopted.__class__ = cls
-        for option in fields(cls):
-            if not hasattr(args, option.name):
-                setattr(adopted, option.name, option.default)
+        for field in fields(cls):
+            if not hasattr(args, field.name):
+                setattr(adopted, field.name, field.default)
         adopted.check()
         return adopted
 
@@ -51,19 +49,19 @@ class SpeechOptions:
 class CrossAcousticGRPOConfig(SpeechOptions, GRPOConfig):
     """`GRPOConfig` for groups that span several renderings of one instruction, with VIRBA's defaults."""
 
-    learning_rate: float = _option(5e-6, "The peak learning rate.")
-    beta: float = _option(0.05, "The weight of the KL divergence from the starting model.")
-    loss_type: str = _option("grpo", "Any of TRL's loss types.")
-    num_generations: int = _option(16, "The size of a group: `num_views` times the samples for each view.")
-    per_device_train_batch_size: int = _option(16, "Completions in a micro-batch, on each device.")
-    per_device_eval_batch_size: int = _option(16, "Completions in an evaluation batch, on each device.")
-    num_views: int | None = _option(
+    learning_rate: float = option(5e-6, "The peak learning rate.")
+    beta: float = option(0.05, "The weight of the KL divergence from the starting model.")
+    loss_type: str = option("grpo", "Any of TRL's loss types.")
+    num_generations: int = option(16, "The size of a group: `num_views` times the samples for each view.")
+    per_device_train_batch_size: int = option(16, "Completions in a micro-batch, on each device.")
+    per_device_eval_batch_size: int = option(16, "Completions in an evaluation batch, on each device.")
+    num_views: int | None = option(
         None, "Views in a group. It divides `num_generations`. The default is 4, or 2 or 1 where 4 does not divide it."
     )
-    advantage_scope: str = _option("group", "Normalise rewards over the whole `group`, or within each `view`.")
-    sft_weight: float = _option(0.2, "The weight of the cross-entropy on `reference`, for rows that have one.")
-    sft_steps: int | None = _option(None, "The step at which that term ends. The default is a tenth of the run.")
-    scaffold: str | None = _option(None, "Sample and train under this scaffold: ParaBridge's GRPO baseline.")
+    advantage_scope: str = option("group", "Normalise rewards over the whole `group`, or within each `view`.")
+    sft_weight: float = option(0.2, "The weight of the cross-entropy on `reference`, for rows that have one.")
+    sft_steps: int | None = option(None, "The step at which that term ends. The default is a tenth of the run.")
+    scaffold: str | None = option(None, "Sample and train under this scaffold: ParaBridge's GRPO baseline.")
 
     def check(self) -> None:
         if self.num_views is None:
@@ -84,13 +82,13 @@ class CrossAcousticGRPOConfig(SpeechOptions, GRPOConfig):
 class ParaBridgeConfig(SpeechOptions, DistillationConfig):
     """`DistillationConfig` for a teacher that is given a scaffold, with the defaults of the authors' recipe."""
 
-    learning_rate: float = _option(2e-5, "The peak learning rate.")
-    beta: float = _option(0.5, "0 is the forward KL, 1 the reverse KL, and 0.5 the Jensen-Shannon divergence.")
-    temperature: float = _option(1.2, "For sampling, and for both distributions in the loss.")
-    scaffold: str = _option(
+    learning_rate: float = option(2e-5, "The peak learning rate.")
+    beta: float = option(0.5, "0 is the forward KL, 1 the reverse KL, and 0.5 the Jensen-Shannon divergence.")
+    temperature: float = option(1.2, "For sampling, and for both distributions in the loss.")
+    scaffold: str = option(
         "voice", "`voice`, `background`, `voice_zh`, `background_zh`, or any text. A row's own column wins."
     )
-    teacher: str = _option("frozen", "`frozen`: the weights when training began. `live`: the student's own.")
+    teacher: str = option("frozen", "`frozen`: the weights when training began. `live`: the student's own.")
 
     def check(self) -> None:
         if self.teacher not in ("frozen", "live"):
@@ -104,8 +102,8 @@ _MAX_LENGTH = "Refuse a prompt and reply of more tokens than this. Nothing is ev
 class SpeechSFTConfig(SpeechOptions, SFTConfig):
     """`SFTConfig` for the multi-view warm-up."""
 
-    max_length: int | None = _option(None, _MAX_LENGTH)
-    num_views: int | None = _option(None, "Draw this many of a row's views at each step. The default is all of them.")
+    max_length: int | None = option(None, _MAX_LENGTH)
+    num_views: int | None = option(None, "Draw this many of a row's views at each step. The default is all of them.")
 
     def check(self) -> None:
         if self.num_views is not None and self.num_views < 1:
@@ -116,4 +114,4 @@ class SpeechSFTConfig(SpeechOptions, SFTConfig):
 class SpeechDPOConfig(SpeechOptions, DPOConfig):
     """`DPOConfig` for spoken prompts."""
 
-    max_length: int | None = _option(None, _MAX_LENGTH)
+    max_length: int | None = option(None, _MAX_LENGTH)

@@ -12,7 +12,8 @@ import torch
 from datasets import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from ..data.rows import AUDIO_COLUMNS, AUDIO_TAG, SpeechRow, conversation, parse_row
+from ..data.columns import CLIP_COLUMNS
+from ..data.rows import AUDIO_TAG, SpeechRow, conversation, parse_row
 from ..data.tables import undecoded
 
 _INDEX, _IDENTITY = "trl_speech_row", "trl_speech_identity"
@@ -48,7 +49,7 @@ class Example:
     def for_rewards(self, standard: bool) -> dict[str, Any]:
         """The row's columns without their audio, and the prompt as it was written."""
         columns = {
-            k: v for k, v in self.columns.items() if k not in (*AUDIO_COLUMNS, "image", "images", _INDEX, _IDENTITY)
+            k: v for k, v in self.columns.items() if k not in (*CLIP_COLUMNS, "image", "images", _INDEX, _IDENTITY)
         }
         if standard:
             return {**columns, "prompt": columns["prompt"] or ""}
@@ -113,6 +114,12 @@ def choose_views(available: int, wanted: int, *seed: int) -> list[int]:
     return sorted(np.resize(np.random.default_rng(seed).permutation(available), wanted).tolist())
 
 
+def spread_views(available: int, wanted: int, size: int, *seed: int) -> list[int]:
+    """The view of each of a group's `size` members: `wanted` of the row's views, in runs of about equal length."""
+    views = choose_views(available, min(wanted, size), *seed)
+    return [views[member * len(views) // size] for member in range(size)]
+
+
 def _number(columns: dict[str, Any], index: int) -> dict[str, int | str]:
     return {_INDEX: index, _IDENTITY: uuid4().hex}  # each shard of a stream may count from 0
 
@@ -122,4 +129,4 @@ def _has_audio(columns: dict[str, Any]) -> bool:
     try:
         return parse_row(columns).has_audio
     except ValueError:
-        return any(columns.get(name) is not None for name in AUDIO_COLUMNS)
+        return any(columns.get(name) is not None for name in CLIP_COLUMNS)

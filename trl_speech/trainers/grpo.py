@@ -17,14 +17,14 @@ from trl.models import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import disable_dropout_in_model, nanstd
 
 from ..data.rows import SpeechPrompt
-from ..engine.modes import overriding
 from ..engine.network import Network
 from ..engine.prompts import Prompt
 from ..engine.scoring import Decoded
+from ..models.modes import overriding
 from ..models.tuning import keeping_trainable
 from .card import paper
 from .configs import CrossAcousticGRPOConfig
-from .feeding import Example, as_examples, choose_views
+from .feeding import Example, as_examples, spread_views
 from .rollouts import RolloutTrainer, unpadded
 
 
@@ -122,8 +122,8 @@ class CrossAcousticGRPOTrainer(RolloutTrainer, GRPOTrainer):
         for position, example in enumerate(examples, self.accelerator.process_index * len(examples)):
             group, member = divmod(position, size)
             draw = (self._step + 1, group) if training else (0, example.index)
-            views = choose_views(example.row.num_views, min(self.args.num_views, size), self.args.seed, *draw)
-            slots.append((example, group, views[member * len(views) // size]))
+            views = spread_views(example.row.num_views, self.args.num_views, size, self.args.seed, *draw)
+            slots.append((example, group, views[member]))
         return slots
 
     def _generate_single_turn(self, prompt_ids: Any, images: list[Prompt], num_generations: int) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from ..data.tables import undecoded
 from ..engine import Reply, Responder
-from .feeding import Example, choose_views
+from .feeding import Example, spread_views
 
 Reward = Callable[..., Any]
 
@@ -106,9 +106,9 @@ def _scored(
         standard = all(example.is_standard for example in examples)
         prompts, rows = [], []
         for example in examples:
-            views = choose_views(example.row.num_views, min(draws.num_views, size), draws.seed, example.index)
-            spoken = {view: example.row.prompt(view, scaffold) for view in views}
-            for view in (views[member * len(views) // size] for member in range(size)):
+            views = spread_views(example.row.num_views, draws.num_views, size, draws.seed, example.index)
+            spoken = {view: example.row.prompt(view, scaffold) for view in set(views)}
+            for view in views:
                 prompts.append(spoken[view])
                 rows.append({**example.for_rewards(standard), "group_id": example.index, "view_id": view})
         replies = responder.reply(prompts, draws.max_completion_length, draws.temperature)

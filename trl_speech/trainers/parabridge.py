@@ -10,13 +10,13 @@ from trl import DistillationTrainer
 from trl.trainer.utils import is_adapter_zero_initialized
 
 from ..engine.divergence import divergence
-from ..engine.modes import evaluating
 from ..engine.network import Network
 from ..engine.prompts import Prompt, PromptReader
 from ..engine.scoring import Decoded
 from ..engine.tasks import accept_tasks
 from ..models import tuning
 from ..models.loading import load_family, load_model
+from ..models.modes import evaluating
 from .card import paper
 from .configs import ParaBridgeConfig
 from .feeding import Example, as_examples

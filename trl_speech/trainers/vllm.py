@@ -17,11 +17,11 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from ..data.rows import SpeechPrompt
-from ..engine.modes import evaluating
 from ..engine.network import Network
 from ..engine.prompts import Prompt
 from ..engine.scoring import Decoded
 from ..models import AudioFlamingo3, Family, Qwen2Audio, Qwen3Omni, Qwen25Omni, Voxtral
+from ..models.modes import evaluating
 from .base import overriding
 
 _BANNED = -100  # the lowest bias that vLLM accepts

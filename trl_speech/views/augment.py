@@ -16,6 +16,7 @@ from ..data.clips import clip_seconds, describe_clip, pack_clip
 from ..data.columns import CLIP_COLUMNS
 from ..data.folders import audio_files
 from ..data.recipes import Recipe
+from ..data.rows import as_clips
 from ..data.tables import AnyDataset, holds_its_sound, undecoded, with_columns
 
 # The first three cover every effect, so that the default four views do.
@@ -220,13 +221,8 @@ class _Augmenter:
 
 
 def _clips(value: Any) -> list[dict[str, Any]]:
-    """The packed clips in a cell that holds none, one or a list."""
-    if value is None or (isinstance(value, str | list) and not value):
-        return []
-    if isinstance(value, dict) and all(field is None for field in value.values()):
-        return []
-    is_list = isinstance(value, list) and not isinstance(value[0], int | float)
-    return [pack_clip(clip) for clip in (value if is_list else [value])]
+    blank = isinstance(value, dict) and all(field is None for field in value.values())
+    return [] if blank else list(map(pack_clip, as_clips(value)))
 
 
 def _numbered(labels: list[str], taken: list[str]) -> list[str]:

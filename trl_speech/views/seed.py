@@ -9,9 +9,10 @@ from typing import Any
 
 from datasets import Dataset
 
-from ..data.tables import from_columns, undecoded, with_columns
+from ..data.rows import label_row
+from ..data.tables import from_columns, from_rows, undecoded, with_columns
 from ..judge import Judge, JudgeFunction, Judgement, as_judge
-from .source import as_text_conversation, label_row
+from .source import as_text_conversation
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def fill_references(
     Rows with a `cue` are left too, since a teacher that only reads cannot respond to the voice.
     """
     judge = as_judge(teacher)
-    dataset = undecoded(dataset) if isinstance(dataset, Dataset) else _from_rows(list(dataset))
+    dataset = undecoded(dataset) if isinstance(dataset, Dataset) else from_rows(list(dataset))
     references, requests = [], {}
     for index, row in enumerate(dataset):
         references.append(row.get("reference") or None)
@@ -104,11 +105,6 @@ def fill_references(
     if failures:
         logger.warning("%d of %d rows got no reference. The first: %s", len(failures), len(requests), failures[0])
     return with_columns(dataset, from_columns({"reference": references}))
-
-
-def _from_rows(rows: list[Mapping[str, Any]]) -> Dataset:
-    columns = dict.fromkeys(column for row in rows for column in row)
-    return from_columns({column: [row.get(column) for row in rows] for column in columns})
 
 
 def _request(topic: str, written: list[str], per_topic: int, language: str, rng: random.Random) -> str:

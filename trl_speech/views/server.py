@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 
+from ..connection import TTS_KEY, Connection
 from ..data.clips import load_audio
 from ..extras import require
 from .voice import SAMPLING_RATE, Delivery
-
-DEFAULT_KEY_VARIABLE = "TTS_API_KEY"
 
 
 class ServerVoice:
@@ -41,21 +38,12 @@ class ServerVoice:
         language: str | None = None,
         extra_body: Mapping[str, Any] | None = None,
         send_seed: bool = False,
-        api_key_env: str = DEFAULT_KEY_VARIABLE,
+        api_key_env: str = TTS_KEY,
         timeout_s: float = 120.0,
         max_retries: int = 3,
     ) -> None:
-        url = urlsplit(base_url)
-        if url.scheme not in ("http", "https") or not url.hostname or url.username or url.query:
-            raise ValueError(
-                f"A speech server's URL looks like http://localhost:8091/v1, with any key in {api_key_env}."
-            )
-        self._openai = require("openai", "judge")
-        self._key = os.environ.get(api_key_env, "").strip()
-        # With no key given, the SDK would send OPENAI_API_KEY to whichever server this is.
-        self._client = self._openai.OpenAI(
-            base_url=base_url, api_key=self._key or "none", timeout=timeout_s, max_retries=max_retries
-        )
+        self._connection = Connection(base_url, api_key_env)
+        self._openai, self._client = require("openai", "judge"), self._connection.client(timeout_s, max_retries)
         self._model, self._voice, self._send_seed = model, voice, send_seed
         self._styles = [styles] if isinstance(styles, str) else list(styles)
         self._extra_body = dict(extra_body or {})
@@ -80,7 +68,6 @@ class ServerVoice:
                 extra_body=self._extra_body | ({"seed": delivery.seed} if self._send_seed else {}),
             )
         except self._openai.APIError as error:
-            said = f"{error} {error.body or ''}"
-            said = said.replace(self._key, "***") if self._key else said
+            said = self._connection.redact(f"{error} {error.body or ''}")
             raise ValueError(f"The speech server at {self._client.base_url} failed: {said[:500]}") from None
         return load_audio(response.content, SAMPLING_RATE), SAMPLING_RATE

@@ -1,16 +1,10 @@
 """The settings of a build. `synthesize_views` takes them as keywords, and `trl-speech views` as flags."""
 
-# ruff: noqa: RUF009  (`option` is a `field`)
-
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from ..acoustics import EFFECTS, parse_effects, spare_cue
+from ..options import option
 from .disfluency import KINDS, draw_disfluency
-
-
-def option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
 
 
 @dataclass(frozen=True)

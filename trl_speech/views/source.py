@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.clips import Clip
+from ..data.columns import CLIP_COLUMNS, CLIP_KEYS
+from ..data.rows import AUDIO_TAG, label_row
 
 TEXT_COLUMNS = ("transcript", "text", "instruction", "question")
 _MESSAGE_COLUMNS = ("prompt", "messages")
-_REPLACED = ("audio", "audios", "views", "view_names", "view_params", "format_version")
-_TAG = "<audio>"
+_REPLACED = (*CLIP_COLUMNS, "view_names", "view_params", "format_version")
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,6 @@ class SourceRow:
     columns: dict[str, Any]
 
 
-def label_row(row: Mapping[str, Any], index: int) -> str:
-    return f"row {index}" + (f" (id {row['id']!r})" if row.get("id") is not None else "")
-
-
 def read_row(row: Mapping[str, Any] | str, index: int, text_column: str | None = None) -> SourceRow:
     row = {"transcript": row} if isinstance(row, str) else row
     label = label_row(row, index)
@@ -40,8 +37,8 @@ def read_row(row: Mapping[str, Any] | str, index: int, text_column: str | None =
         columns["transcript"] = text
         # A policy that can read the instruction has no need to listen to it.
         for name in _MESSAGE_COLUMNS:
-            if _user_text(row.get(name)).replace(_TAG, "").strip() == text:
-                columns[name] = None if isinstance(row[name], str) else _with_user_text(row[name], _TAG)
+            if _user_text(row.get(name)).replace(AUDIO_TAG, "").strip() == text:
+                columns[name] = None if isinstance(row[name], str) else _with_user_text(row[name], AUDIO_TAG)
         columns = {name: value for name, value in columns.items() if value is not None or name not in _MESSAGE_COLUMNS}
     names = row.get("view_names") or []
     if len(names) != len(recordings) or not all(names):
@@ -57,8 +54,8 @@ def as_text_conversation(row: Mapping[str, Any], label: str, text_column: str | 
         raise ValueError(f"{label} has no `transcript`, so a teacher cannot read its instruction.")
     prompt = row.get("prompt") or row.get("messages") or ""
     written = _user_text(prompt)
-    if written.replace(_TAG, "").strip() not in ("", text):
-        text = written.replace(_TAG, f"\n{text}\n", 1).strip() if _TAG in written else f"{text}\n{written}"
+    if written.replace(AUDIO_TAG, "").strip() not in ("", text):
+        text = written.replace(AUDIO_TAG, f"\n{text}\n", 1).strip() if AUDIO_TAG in written else f"{text}\n{written}"
     turns = [{"role": "user", "content": text}] if isinstance(prompt, str) else _with_user_text(prompt, text)
     turns = [{"role": turn["role"], "content": _content_text(turn["content"])} for turn in turns]
     if row.get("choices"):
@@ -76,7 +73,7 @@ def _recordings(row: Mapping[str, Any], label: str) -> list[Clip]:
         for part in turn["content"]
     ]
     several = row.get("audios") or []
-    if len(several) > 1 or any(part.get(key) is not None for part in parts for key in ("audio", "audio_url", "path")):
+    if len(several) > 1 or any(part.get(key) is not None for part in parts for key in CLIP_KEYS):
         raise ValueError(f"{label}: views need one spoken instruction a row, with any recording in `audio` or `views`.")
     return list(row.get("views") or several or ([] if row.get("audio") is None else [row["audio"]]))
 
@@ -98,7 +95,7 @@ def _spoken_text(row: Mapping[str, Any], label: str, text_column: str | None, *,
     text = _user_text(row[name]).strip()
     if name == "instruction" and row.get("input"):  # Alpaca's second half of the instruction
         text = f"{text}\n{row['input']}".strip()
-    if _TAG in text:
+    if AUDIO_TAG in text:
         raise ValueError(f"{label} marks a place for audio in `{name}`. Put the words to be spoken in `transcript`.")
     if not re.search(r"[^\W_]", text):
         raise ValueError(f"{label} has nothing to speak in `{name}`: {text[:40]!r}. Fill it in, or remove the row.")
@@ -113,7 +110,7 @@ def _last_user(turns: list[Any]) -> int | None:
 
 def _content_text(content: Any) -> str:
     if isinstance(content, list):
-        return "".join(_TAG if part["type"] == "audio" else part.get("text") or "" for part in content)
+        return "".join(AUDIO_TAG if part["type"] == "audio" else part.get("text") or "" for part in content)
     return "" if content is None else str(content)
 
 
@@ -129,6 +126,6 @@ def _with_user_text(turns: list[Any], text: str) -> list[Any]:
     if last is None:
         return [*turns, {"role": "user", "content": text}]
     # Parts stay parts, since Arrow cannot hold both kinds of content in one column.
-    part = {"type": "audio"} if text == _TAG else {"type": "text", "text": text}
+    part = {"type": "audio"} if text == AUDIO_TAG else {"type": "text", "text": text}
     content = [part] if isinstance(turns[last]["content"], list) else text
     return [*turns[:last], {**turns[last], "content": content}, *turns[last + 1 :]]

@@ -1,7 +1,12 @@
-"""Reading the values of flags."""
+"""Dataclass fields that are also flags."""
 
 import json
+from dataclasses import field
 from typing import Any
+
+
+def option(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
 
 
 def as_mapping(value: Any) -> dict[str, Any]:
