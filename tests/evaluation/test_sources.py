@@ -74,6 +74,11 @@ def test_audio_past_the_limit_stops_the_run_unless_cut_on_request(tiny_model, tm
     assert result.counts["replies"] == 4
 
 
+def test_a_token_limit_past_the_context_is_refused(tiny_model):
+    with pytest.raises(ValueError, match=r"Row 0.*context holds.*max_completion_length"):
+        evaluate(tiny_model, ROWS, max_completion_length=10**9)
+
+
 def test_an_endpoint_gets_whole_audio_and_its_failures_are_counted(monkeypatch, tmp_path):
     monkeypatch.setenv("JUDGE_API_KEY", "the-judges")
     monkeypatch.setenv("MODEL_API_KEY", "the-models")

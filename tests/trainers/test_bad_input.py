@@ -39,6 +39,7 @@ def make(request, tiny_model, tmp_path):
         trainer = getattr(trl_speech, f"{request.param}Trainer")
         return trainer(tiny_model, args=args, train_dataset=data, **required, **(arguments or {}))
 
+    make.samples = "max_completion_length" in TRAINERS[request.param][1]
     return make
 
 
@@ -49,6 +50,16 @@ def wav(path, samples):
 
 def second_row(tmp_path, **columns):
     return dataset({"audio": wav(tmp_path / "good.wav", noise(0.3)), **REPLIES}, {**REPLIES, **columns})
+
+
+def test_a_reply_past_the_context_is_refused_before_the_first_step(make, tmp_path):
+    long = dict.fromkeys(REPLIES, "a" * 40_000)
+    sampled = {"max_completion_length": 40_000} if make.samples else {}
+    with pytest.raises(ValueError, match=r"Row \d of the train dataset.*context holds 32768"):
+        make(second_row(tmp_path, prompt="Say.", **long), **sampled)
+    for column in ("prompt", "reference", "rejected"):
+        with pytest.raises(ValueError, match=r"Row 1 of the train dataset.*limit is 1,048,576"):
+            make(second_row(tmp_path, **{"prompt": "Say.", column: "a" * (2**20 + 1)}))
 
 
 def test_what_headers_reveal_is_refused_before_the_first_step(make, tmp_path):

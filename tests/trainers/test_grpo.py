@@ -51,6 +51,7 @@ def make(tiny_model, tmp_path):
             "per_device_train_batch_size": 3,
             "gradient_accumulation_steps": 4,
         },
+        {"peft": lora(), "train_audio_encoder": True},
         {"train_projector": True, "train_audio_encoder": True, "temperature": 0.7, "activation_checkpointing": False},
         {"advantage_scope": "view", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 3},
     ],

@@ -13,6 +13,7 @@ Message = dict[str, Any]
 Part = dict[str, Any]
 
 AUDIO_TAG = "<audio>"
+MAX_TEXT_CHARACTERS = 2**20  # past any model's context. Tokenising much more would take minutes and gigabytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +93,7 @@ def parse_row(row: Mapping[str, Any], label: str = "the row", *, raw_text: bool 
     replies = [row.get("reference"), row.get("completion")]
     if messages and messages[-1]["role"] == "assistant":
         replies.append([messages.pop()])
+    _check_text_size([messages, *replies, *map(row.get, ("chosen", "rejected", "scaffold", "teacher_prompt"))], label)
     choices = _column_clips(row)
     slots = [part for message in messages for part in message["content"] if part["type"] == "audio"]
     inline = [part.pop("clip") for part in slots]
@@ -144,8 +146,16 @@ def reply_text(reply: Any) -> str | None:
     """The text of a reply that is a string, a number or a list of messages."""
     if not isinstance(reply, list):
         return None if reply is None else str(reply)
-    contents = [message["content"] for message in reply]
+    contents = [message.get("content") or "" for message in reply]
     return "".join(c if isinstance(c, str) else "".join(part.get("text") or "" for part in c) for c in contents)
+
+
+def _check_text_size(texts: list[Any], label: str) -> None:
+    if (size := max(len(reply_text(text) or "") for text in texts)) > MAX_TEXT_CHARACTERS:
+        raise ValueError(
+            f"{label} has a prompt or reply of {size:,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}. "
+            "Shorten it, or remove the row."
+        )
 
 
 def _column_clips(row: Mapping[str, Any]) -> list[tuple[Clip, ...]]:

@@ -34,13 +34,17 @@ class Prompt:
 
 
 class PromptReader:
-    """Reads prompts for one model, and refuses any whose audio would not reach it whole."""
+    """Reads prompts for one model, and refuses any whose audio would not reach it whole.
 
-    def __init__(self, family: Family, truncate_audio: bool = False) -> None:
+    A prompt must leave room in the model's context for `reply_tokens`.
+    """
+
+    def __init__(self, family: Family, truncate_audio: bool = False, reply_tokens: int = 1) -> None:
         self.family = family
         self.truncate_audio = truncate_audio
+        self.reply_tokens = reply_tokens
         self._max_samples = int(family.max_seconds * family.sampling_rate)
-        self._max_tokens = family.config.get_text_config().max_position_embeddings
+        self.context_tokens = family.config.get_text_config().max_position_embeddings
 
     def check(self, prompt: SpeechPrompt) -> int:
         """Raise what file headers can reveal, and return the prompt's length in tokens as far as they tell."""
@@ -108,10 +112,10 @@ class PromptReader:
         expanded: list[int] = []
         for token in ids:
             expanded += [token] * (next(remaining) if token == placeholder else 1)
-        if len(expanded) >= self._max_tokens:
+        if len(expanded) + self.reply_tokens > self.context_tokens:
             raise ValueError(
-                f"the prompt takes {len(expanded)} tokens, and the model's context holds {self._max_tokens}. "
-                "Shorten its text or its audio."
+                f"the prompt takes {len(expanded)} tokens and its reply up to {self.reply_tokens}, and the model's "
+                f"context holds {self.context_tokens}. Shorten the text or the audio, or lower `max_completion_length`."
             )
         return expanded
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,12 +48,12 @@ class Responder:
             model = load_model(source, **{"dtype": "auto" if torch.cuda.is_available() else "float32", **model_kwargs})
         self.model = model
         self.family = load_family(model, processor, source, chat_template_kwargs)
-        self._reader = PromptReader(self.family, truncate_audio)
+        self._reader = partial(PromptReader, self.family, truncate_audio)
         self._stop_ids = stop_token_ids(model, self.family)
 
     def check(self, prompt: SpeechPrompt) -> None:
         """Raise the `ValueError` that this prompt's audio would, as far as file headers reveal it."""
-        self._reader.check(prompt)
+        self._reader().check(prompt)
 
     def reply(
         self, prompts: Sequence[SpeechPrompt], max_new_tokens: int = 256, temperature: float = 0.0
@@ -60,7 +61,7 @@ class Responder:
         """One reply for each prompt, greedy at temperature 0. Repeats of one prompt object share their prefill."""
         if not prompts:
             return []
-        read = self._reader.read(prompts)
+        read = self._reader(max_new_tokens).read(prompts)
         sampling = Sampling(max_new_tokens, self._stop_ids, temperature=temperature)
         drawn = sample(Network(self.model, self.family), read, sampling)
         texts = self.family.chat.tokenizer.batch_decode(drawn, skip_special_tokens=True)

@@ -97,7 +97,7 @@ class SpeechTrainer(Trainer):
         template_kwargs = getattr(args, "chat_template_kwargs", None)
         hub = {key: self._load_kwargs[key] for key in ("revision", "token") if key in self._load_kwargs}
         self.family = load_family(model, given["processing_class"], source, template_kwargs, **hub)
-        self.reader = PromptReader(self.family, args.truncate_audio)
+        self.reader = PromptReader(self.family, args.truncate_audio, getattr(args, "max_completion_length", None) or 1)
         model.generation_config.eos_token_id = stop_token_ids(model, self.family)
         # Given a processor, TRL takes the model for a vision model. It gets the processor back once it is built.
         tokenizer = given["processing_class"] = self.family.processor.tokenizer

@@ -51,7 +51,7 @@ class ParaBridgeTrainer(RolloutTrainer, DistillationTrainer):
         if teacher is not None:
             processor = None if source or teacher.name_or_path else given["processing_class"]
             family = load_family(teacher, processor, source, args.chat_template_kwargs)
-            self._teacher_reader = PromptReader(family, args.truncate_audio)
+            self._teacher_reader = PromptReader(family, args.truncate_audio, args.max_completion_length or 1)
             accept_tasks(teacher)
         super()._prepare(given)
 

@@ -31,11 +31,14 @@ class TargetTrainer(SpeechTrainer):
         return {"padding_free": False}  # the audio path never pads
 
     def _check_length(self, prompt: SpeechPrompt, prompt_tokens: int, reply: Sequence[int]) -> None:
-        limit = self.args.max_length
-        if limit is not None and prompt_tokens + len(reply) > limit:
+        limit, context, tokens = self.args.max_length, self.reader.context_tokens, prompt_tokens + len(reply)
+        taken = f"{prompt.label}: the prompt and reply take {tokens} tokens"
+        if tokens > context:
+            raise ValueError(f"{taken}, and the model's context holds {context}. Shorten the row, or remove it.")
+        if limit is not None and tokens > limit:
             raise ValueError(
-                f"{prompt.label}: the prompt and reply take {prompt_tokens + len(reply)} tokens, and `max_length` is "
-                f"{limit}. Cutting would lose audio or the reply's end, so raise `max_length` or set it to None."
+                f"{taken}, and `max_length` is {limit}. Cutting would lose audio or the reply's end, so raise "
+                "`max_length` or set it to None."
             )
 
 
