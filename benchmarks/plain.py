@@ -67,3 +67,20 @@ def parabridge_backward(model, batch, scaffolded, completions, micro_batch, temp
         mixture = torch.logaddexp(student, teacher) - torch.tensor(2.0).log()
         divergence = (student.exp() * (student - mixture) + teacher.exp() * (teacher - mixture)).sum(-1) / 2
         (divergence.mean() / len(parts)).backward()
+
+
+def sft_backward(model, batch, replies, micro_batch):
+    parts = micro_batches(len(replies), micro_batch)
+    for rows in parts:
+        (-log_probs(model, batch, replies, rows).mean() / len(parts)).backward()
+
+
+def dpo_backward(model, batch, chosen, rejected, micro_batch, beta=0.1):
+    parts = micro_batches(len(chosen), micro_batch)
+    for rows in parts:
+        pairs = {name: value[rows].repeat(2, *[1] * (value.ndim - 1)) for name, value in batch.items()}
+        replies = torch.cat([chosen[rows], rejected[rows]])
+        with torch.no_grad(), model.disable_adapter():
+            reference = log_probs(model, pairs, replies, slice(None)).sum(1)
+        better, worse = (log_probs(model, pairs, replies, slice(None)).sum(1) - reference).chunk(2)
+        (-torch.nn.functional.logsigmoid(beta * (better - worse)).mean() / len(parts)).backward()

@@ -1,7 +1,7 @@
 """Time a training step beside the plain loop, in one run.
 
     python -m benchmarks.step grpo                      # whisper-tiny + SmolLM2-135M, float32, on the CPU
-    python -m benchmarks.step parabridge
+    python -m benchmarks.step parabridge                # or sft, or dpo
     python -m benchmarks.step grpo --seconds 1 25       # mixed clip lengths
     python -m benchmarks.step grpo --model 7b --rows 4 --seconds 10 --new_tokens 128      # one GPU, no download
 
@@ -29,6 +29,7 @@ from tests import tiny
 from trl_speech.data.clips import pack_clip
 
 SCAFFOLD = "Heed the voice, and fit your reply to who is speaking."
+TRAINERS = {"parabridge": "ParaBridgeTrainer", "sft": "SpeechSFTTrainer", "dpo": "SpeechDPOTrainer"}
 QWEN2_AUDIO_7B = {
     "text": {
         **{"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32},
@@ -65,6 +66,12 @@ def reward(completion_ids, **kwargs):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
+def given_replies(options):
+    """With its turn's ending, each has `new_tokens` tokens in the small model."""
+    chosen, rejected = (" ".join([word] * (options.new_tokens - 2)) for word in ("yes", "no"))
+    return {"sft": {"reference": chosen}, "dpo": {"chosen": chosen, "rejected": rejected}}.get(options.method, {})
+
+
 def now():
     if torch.cuda.is_available():
         torch.cuda.synchronize()
@@ -86,13 +93,14 @@ def run_ours(options, model, processor, clips, lora):
     total = len(clips) * (options.samples if options.method == "grpo" else 1)
     settings = {
         "max_steps": options.warm_up + options.steps,
-        "max_completion_length": options.new_tokens,
-        "generation_kwargs": {"min_new_tokens": options.new_tokens},
         "per_device_train_batch_size": min(options.micro_batch, total),
         "gradient_accumulation_steps": max(1, total // options.micro_batch),
         **{"bf16": gpu, "use_cpu": not gpu, "activation_checkpointing": options.checkpointing},
         **{"save_strategy": "no", "report_to": "none", "disable_tqdm": True},
     }
+    if options.method in ("grpo", "parabridge"):
+        settings["max_completion_length"] = options.new_tokens
+        settings["generation_kwargs"] = {"min_new_tokens": options.new_tokens}
     shared = {"model": model, "processing_class": processor, "peft_config": lora, "callbacks": [clock]}
     clips = [pack_clip(clip) for clip in clips]
     with tempfile.TemporaryDirectory() as folder:
@@ -105,10 +113,10 @@ def run_ours(options, model, processor, clips, lora):
                 reward_funcs=reward, args=args, train_dataset=dataset, **shared
             )
         else:
-            args = trl_speech.ParaBridgeConfig(folder, scaffold=SCAFFOLD, **settings)
-            trainer = trl_speech.ParaBridgeTrainer(
-                args=args, train_dataset=Dataset.from_dict({"audio": clips}), **shared
-            )
+            kind = getattr(trl_speech, TRAINERS[options.method])
+            settings |= {"scaffold": SCAFFOLD} if options.method == "parabridge" else {}
+            dataset = Dataset.from_list([{"audio": clip, **given_replies(options)} for clip in clips])
+            trainer = kind(args=kind.config_class(folder, **settings), train_dataset=dataset, **shared)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     return clock.ticks
@@ -132,6 +140,15 @@ def run_plain(options, model, processor, clips, lora):
             completions = plain.generate(model, batch, options.new_tokens, 1.0)
             rewards = torch.tensor(reward(completions.tolist()), device=model.device).view(options.rows, -1)
             plain.grpo_backward(model, batch, completions, rewards, options.micro_batch)
+        elif replies := given_replies(options):
+            ids = [processor.tokenizer.encode(text + "<|im_end|>\n") for text in replies.values()]
+            backward = plain.sft_backward if options.method == "sft" else plain.dpo_backward
+            backward(
+                model,
+                batch,
+                *(torch.tensor([each] * len(clips), device=model.device) for each in ids),
+                options.micro_batch,
+            )
         else:
             completions = plain.generate(model, batch, options.new_tokens, 1.2)
             scaffolded = encode([{"type": "text", "text": SCAFFOLD + "\n"}, *audio])
@@ -164,7 +181,7 @@ def in_fresh_process(function, *args):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("method", choices=["grpo", "parabridge"])
+    parser.add_argument("method", choices=["grpo", *TRAINERS])
     parser.add_argument("--model", choices=["small", "wide", "7b"], default="small")
     parser.add_argument("--seconds", type=float, nargs="+", default=[5.0])
     parser.add_argument("--sides", nargs="+", choices=["ours", "plain"], default=["ours", "plain"])

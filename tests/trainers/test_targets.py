@@ -8,6 +8,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer, Qwen2ForCausalLM
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+from benchmarks import plain
 from tests import stock
 from tests.training import (
     QUIET,
@@ -70,6 +71,24 @@ def test_the_warm_up_is_cross_entropy_averaged_over_views(tiny_model, tmp_path, 
     loss.backward()
     assert stock.relative_error(ours, stock.gradients(model)) < 1e-4
     assert before == pytest.approx(loss.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "backward", "replies"),
+    [
+        (SpeechSFTTrainer, plain.sft_backward, {"reference": "yes"}),
+        (SpeechDPOTrainer, plain.dpo_backward, {"chosen": "yes", "rejected": "nay"}),
+    ],
+)
+def test_the_benchmarks_plain_loop_has_the_same_gradients(kind, backward, replies, tiny_model, tmp_path):
+    data = dataset(*({"audio": clip(0.5 + i / 5, i), "prompt": "Say.", **replies} for i in range(4)))
+    trainer = kind(tiny_model, args=kind.config_class(tmp_path, **QUIET), train_dataset=data, peft_config=lora())
+    model, processor = twin(shake(trainer.model)), load(tiny_model)[1]
+    (ours,) = train(trainer)
+    batch = plain.encode(processor, [stock.ask("Say.")] * 4, heard(*data["audio"]), "cpu")
+    ids = [torch.tensor([processor.tokenizer.encode(reply + "<|im_end|>\n")] * 4) for reply in replies.values()]
+    backward(model, batch, *ids, 2)
+    assert stock.relative_error(ours, stock.gradients(model)) < 1e-4
 
 
 def test_the_collator_can_be_sent_to_a_worker_process(tiny_model, tmp_path):
