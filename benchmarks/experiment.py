@@ -21,9 +21,16 @@ from trl_speech.demo.planting import SCAFFOLD
 
 GAP_STEPS, GAP_BATCH = 60, 8
 GAP_OPTIONS = {"max_steps": GAP_STEPS, "per_device_train_batch_size": GAP_BATCH}
-GAP_RATES = (3e-4, 1e-3)
+GAP_CANDIDATES = [
+    {"learning_rate": 3e-4},
+    {"learning_rate": 1e-3},
+    {"learning_rate": 3e-4, "train_audio_encoder": True},
+]
 MAX_DIGIT_TOKENS, MAX_SENTENCE_TOKENS = 4, 8
 Scores = dict[str, float]
+Settings = dict[str, float]
+Train = Callable[[Settings, int], Path]
+"""A method: given its settings and a seed, it returns the trained adapter's folder."""
 
 
 class Experiment:
@@ -49,25 +56,35 @@ class Experiment:
     @cached_property
     def warm_up(self) -> Path:
         base = self.stage("base", lambda folder: small.compose(folder, seed=0))
-        digits = [GAP.lesson(row, s) for row in self.recordings.digits("train") for s in (False, True)]
-
-        def tune(start: Path, cues: list[dict], digits: list[dict], folder: Path, **options: float) -> None:
-            # Only the scaffolded requests teach the model to listen for a cue, so they are the larger part.
-            rows = Dataset.from_list([GAP.lesson(row, index % 5 > 0) for index, row in enumerate(cues)] + digits)
-            small.train(SpeechSFTTrainer, start, rows, folder, seed=0, **options)
 
         def learn(folder: Path) -> None:
-            options = {"max_steps": 460, "per_device_train_batch_size": 8, "learning_rate": 2e-3}
-            tune(base, self.cues("train", crops=8), digits, folder, **options)
+            # With two cues to each control, the model would learn to suspect everyone.
+            controls = [row for row in self.cues("train", crops=4, seed=100) if not row["cue"]]
+            # Only the scaffolded requests teach the model to listen for a cue, so they are the larger part.
+            rows = [GAP.lesson(row, index % 5 > 0) for index, row in enumerate(self.cues("train", crops=8) + controls)]
+            rows += [GAP.lesson(row, told) for row in self.recordings.digits("train") for told in (False, True)]
+            options = {"max_steps": 600, "per_device_train_batch_size": 8, "learning_rate": 1e-3, "warmup_steps": 10}
+            rows = Dataset.from_list(rows)
+            small.train(SpeechSFTTrainer, base, rows, folder, seed=0, train_audio_encoder=True, **options)
 
-        def balance(folder: Path) -> None:
-            """With two cues to each control, the model has learnt to suspect everyone."""
-            controls = [row for row in self.cues("train", crops=5, seed=101) if not row["cue"]]
-            cues = self.cues("train", crops=4, seed=100) + controls
-            tune(first, cues, digits[::3] + digits[1::9], folder, max_steps=150, learning_rate=1.5e-3)
+        return self.stage("warm-up", learn)
 
-        first = self.stage("first-lessons", learn)
-        return self.stage("warm-up", balance)
+    def train(
+        self,
+        name: str,
+        trainer: type,
+        rows: Callable[[], Dataset],
+        settings: Settings,
+        seed: int,
+        start: Path | None = None,
+        **options,
+    ) -> Path:
+        """A stage that goes on from `start`, by default the warm-up. Its `settings` are part of its name."""
+        parts = [name, *(f"{key}={value:g}" for key, value in settings.items()), f"seed={seed}"]
+        model = start or self.warm_up
+        return self.stage(
+            ",".join(parts), lambda folder: small.train(trainer, model, rows(), folder, seed=seed, **options | settings)
+        )
 
     def requests(self, seed: int) -> list[dict]:
         """What the gap's methods train on: new crops of the training speakers, and digits as one row in five."""
@@ -75,23 +92,12 @@ class Experiment:
         digits = self.recordings.digits("train")[seed::5][: len(rows) // 4]
         return rows + [{**row, "prompt": "<audio>", "cue": ""} for row in digits]
 
-    def parabridge(self, learning_rate: float, seed: int, teacher: str = "frozen", start: Path | None = None) -> Path:
-        start = start or self.warm_up
+    def parabridge(self, settings: Settings, seed: int, name: str = "parabridge", **options) -> Path:
+        def unlabelled() -> Dataset:
+            return Dataset.from_list(self.requests(seed)).select_columns(["prompt", "audio"])
 
-        def build(folder: Path) -> None:
-            unlabelled = Dataset.from_list(self.requests(seed)).select_columns(["prompt", "audio"])
-            options = {
-                "teacher": teacher,
-                "scaffold": SCAFFOLD,
-                "learning_rate": learning_rate,
-                "seed": seed,
-                **GAP_OPTIONS,
-            }
-            small.train(
-                ParaBridgeTrainer, start, unlabelled, folder, max_completion_length=MAX_SENTENCE_TOKENS, **options
-            )
-
-        return self.stage(f"parabridge-{teacher}-{learning_rate:g}-{seed}-from-{start.name}", build)
+        options |= {"scaffold": SCAFFOLD, "max_completion_length": MAX_SENTENCE_TOKENS, **GAP_OPTIONS}
+        return self.train(name, ParaBridgeTrainer, unlabelled, settings, seed, **options)
 
     def score_digits(self, model: Path, split: str, disturbed: bool = True) -> Scores:
         """Accuracy on the recordings as they are, and on their disturbed views."""
@@ -123,20 +129,24 @@ class Experiment:
 
         return self._kept(model / f"{split}-cues{'-scaffold' if scaffold else ''}.json", score)
 
-    def best_for_cues(self, train: Callable[[float, int], Path]) -> float:
-        """The learning rate whose seed 0 best tells cues from controls on the validation split."""
+    def robustness(self, model: Path) -> float:
+        return self.score_digits(model, "validation")["disturbed"]
 
-        def margin(learning_rate: float) -> float:
-            scores = self.score_cues(train(learning_rate, 0), "validation")
-            return scores["awareness"] - scores["false_alarms"]
-
-        return max(GAP_RATES, key=margin)
+    def discernment(self, model: Path) -> float:
+        """How well the model tells cues from controls."""
+        scores = self.score_cues(model, "validation")
+        return scores["awareness"] - scores["false_alarms"]
 
     @staticmethod
     def _kept(path: Path, score: Callable[[], Scores]) -> Scores:
         if not path.exists():
             path.write_text(json.dumps(score()))
         return json.loads(path.read_text())
+
+
+def choose(train: Train, candidates: list[Settings], merit: Callable[[Path], float]) -> Settings:
+    """The settings whose seed 0 has the most `merit`, which is measured on the validation split."""
+    return max(candidates, key=lambda settings: merit(train(settings, 0)))
 
 
 def table(arms: dict[str, list[Scores]], columns: dict[str, str]) -> str:

@@ -5,7 +5,7 @@ TRL_SPEECH_DATA=data OMP_NUM_THREADS=1 python benchmarks/planted_gap.py
 
 from pathlib import Path
 
-from experiment import Scores, from_command_line, table
+from experiment import GAP_CANDIDATES, Scores, choose, from_command_line, table
 
 COLUMNS = {
     "awareness": "Awareness",
@@ -22,14 +22,15 @@ def main() -> None:
     def score(model: Path) -> Scores:
         return experiment.score_cues(model, "test") | experiment.score_digits(model, "test", disturbed=False)
 
-    rate = experiment.best_for_cues(experiment.parabridge)
+    settings = choose(experiment.parabridge, GAP_CANDIDATES, experiment.discernment)
     arms = {
         "Starting model": [score(experiment.warm_up)],
         "With the scaffold (the teacher)": [experiment.score_cues(experiment.warm_up, "test", scaffold=True)],
     }
-    for teacher in ("frozen", "live"):
-        arms[f"ParaBridge, {teacher} teacher"] = [score(experiment.parabridge(rate, s, teacher)) for s in args.seeds]
-    print(f"Learning rate {rate:g}\n\n{table(arms, COLUMNS)}")
+    for teacher, name in {"frozen": "parabridge", "live": "live-teacher"}.items():
+        models = [experiment.parabridge(settings, seed, name, teacher=teacher) for seed in args.seeds]
+        arms[f"ParaBridge, {teacher} teacher"] = list(map(score, models))
+    print(f"{settings}\n\n{table(arms, COLUMNS)}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ class Recordings:
         return [
             {"audio": _as_clip(row["audio"]), "solution": row["solution"], "reference": row["reference"]}
             for row in rows
-            if row["speaker"] in DIGIT_SPEAKERS[split] and (split != "validation" or row["take"] < 10)
+            if row["speaker"] in DIGIT_SPEAKERS[split]
         ]
 
     def digit_views(self, split: str, seed: int = 0) -> Dataset:
