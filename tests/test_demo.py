@@ -1,6 +1,7 @@
 """The demo from end to end on a few steps, and the gap that it plants."""
 
 import json
+import sys
 
 import pytest
 from transformers import AutoTokenizer
@@ -42,6 +43,13 @@ def test_a_folder_in_use_is_left_alone(tmp_path):
     with pytest.raises(FileExistsError, match="--output_dir"):
         main(["demo", "--output_dir", str(tmp_path)])
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_without_piper_nothing_is_written(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "piper", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install piper-tts"):
+        main(["demo", "--output_dir", str(tmp_path)])
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_demo_runs_from_nothing_to_a_report(tmp_path, monkeypatch, capsys):

@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from .. import CrossAcousticGRPOTrainer, ParaBridgeTrainer, SpeechSFTTrainer, evaluate
 from ..evaluation import Evaluation, build_report
+from ..extras import require
 from ..rewards import get_invariance_reward, verifiable_reward
 from . import questions, small
 from .planting import SCAFFOLD
@@ -42,6 +43,7 @@ def run_demo(folder: Path, seed: int, budget: Budget, announce: Callable[[str], 
     """Train and evaluate in `folder`, which is new or empty. `announce` is told of each stage as it starts."""
     if any(folder.glob("*")):
         raise FileExistsError(f"{folder} is not empty. Remove it, or choose another `--output_dir`.")
+    require("piper", "piper")  # before anything is written, so that the same command works once it is installed
 
     announce(f"Composing whisper-tiny and the first {small.DECODER_LAYERS} layers of SmolLM2-135M-Instruct")
     base = small.compose(folder / "models/base", seed)

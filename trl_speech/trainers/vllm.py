@@ -21,8 +21,7 @@ from ..engine.network import Network
 from ..engine.prompts import Prompt
 from ..engine.scoring import Decoded
 from ..models import AudioFlamingo3, Family, Qwen2Audio, Qwen3Omni, Qwen25Omni, Voxtral
-from ..models.modes import evaluating
-from .base import overriding
+from ..models.modes import evaluating, overriding
 
 _BANNED = -100  # the lowest bias that vLLM accepts
 _PROBE_TOKENS = 16
