@@ -153,6 +153,7 @@ def plan(experiment: Experiment) -> dict[str, tuple[Train, Settings, Callable[[P
         "RFT": on_gap(arms.rft),
         "GRPO under the scaffold": on_gap(arms.scaffolded_grpo),
         "ParaBridge": on_gap(experiment.parabridge),
+        "CA-GRPO with the scaffold": (arms.grpo, grpo, partial(cues, scaffold=True)),
         "CA-GRPO, then ParaBridge": in_sequence("sequence"),
         "The same, taught by the warm-up": in_sequence("taught", teacher_model_name_or_path=str(experiment.warm_up)),
     }
