@@ -79,7 +79,7 @@ def run(*argv):
     if done.returncode:
         sys.exit(done.stderr)
     seconds, kilobytes = map(float, done.stderr.split()[-2:])
-    return f"{seconds:.1f} s, {kilobytes / 1e6:.2f} GB"
+    return f"{seconds:.2f} s, {kilobytes / 1e6:.2f} GB"
 
 
 def commands(folder):
