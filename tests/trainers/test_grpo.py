@@ -249,11 +249,11 @@ def test_fault_28_lora_leaves_the_encoder_and_projector_alone(make, targets):
     assert trainable and all("language_model" in name for name in trainable)
 
 
-def test_fault_28_a_trainable_encoder_is_run_anew_for_every_pass(make):
+def test_fault_28_a_trainable_encoder_is_run_anew_for_every_graph(make):
     trainer = make(peft=lora(), train_audio_encoder=True, num_iterations=2, max_steps=2, activation_checkpointing=False)
     encoded = count_calls(base_of(trainer.model).model.audio_tower.conv1)
     trainer.train()
-    assert encoded == [4] * 5  # sampling, the old policy, the reference, and two updates
+    assert encoded == [4] * 4  # sampling and the first update as one, the old policy, the reference, the second update
 
 
 def test_what_trained_is_saved_with_the_adapter_and_the_card_runs(make, tiny_model, tmp_path, monkeypatch, capsys):

@@ -44,11 +44,11 @@ def test_only_missing_references_are_filled_from_the_whole_prompt(caplog):
     ]
     expected = ["re: a", "mine", "re: Translate \nc\n now.", "re: Be kind.|d", "re: e\nA. x\nB. y", None, None]
     assert list(fill_references(rows, teacher)["reference"]) == expected
-    assert "row 6" in caplog.text
+    assert "Row 6" in caplog.text
 
 
 def test_a_recording_without_a_transcript_cannot_be_answered():
-    with pytest.raises(ValueError, match="row 0 has no `transcript`"):
+    with pytest.raises(ValueError, match="Row 0 has no `transcript`"):
         fill_references([{"audio": "a.wav", "prompt": "Answer."}], lambda messages: "made up")
 
 

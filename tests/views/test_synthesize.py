@@ -156,7 +156,7 @@ def test_ids_never_become_paths(tmp_path):
     ],
 )
 def test_a_bad_row_is_named_before_any_work(tmp_path, row, cause):
-    with pytest.raises(ValueError, match=rf"row 1 \(id 'b'\).*{cause}"):
+    with pytest.raises(ValueError, match=rf"Row 1 \(id 'b'\).*{cause}"):
         build([{"prompt": "Hello"}, {"id": "b", **row}], tmp_path / "out", voices=[Hum(200, "en")])
     assert not (tmp_path / "out").exists()
 
@@ -210,7 +210,7 @@ def test_a_named_condition_is_what_the_file_holds(tmp_path, recording):
 
 
 def test_a_build_that_kept_nothing_can_be_mended_in_place(tmp_path):
-    with pytest.raises(ValueError, match=r"row 0, 0\.3 s is over `max_seconds`"):
+    with pytest.raises(ValueError, match=r"Row 0: 0\.3 s is over `max_seconds`"):
         build(["Hi"], tmp_path, max_seconds=0.1)
     assert len(build(["Hi"], tmp_path)) == 1
 

@@ -162,7 +162,7 @@ class _Builder:
         if not lines and not self.store.report.views_kept:
             view = settled[0]
             raise ValueError(
-                f"No view of the first {len(rows)} rows could be kept. In {view.row.label}, {view.fault}: said "
+                f"No view of the first {len(rows)} rows could be kept. {view.row.label}: {view.fault}: said "
                 f"{view.take.text[:200]!r}, heard {view.heard[:200]!r}. Check `voices`, `language` and `check_model`."
             )
         kept = [view for view in settled if not view.fault]
