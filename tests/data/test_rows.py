@@ -70,3 +70,7 @@ def test_the_reference_comes_from_any_of_its_places():
 def test_a_row_that_cannot_be_read_is_named(row, reason):
     with pytest.raises(ValueError, match=f"Row 3.*{reason}"):
         parse_row(row, "Row 3").prompt(scaffold="voice")
+
+
+def test_the_size_limit_does_not_read_other_columns_as_messages():
+    assert parse_row({"prompt": "Pick.", "chosen": ["a", "b"], "rejected": [1, 2]}).messages[0]["role"] == "user"

@@ -146,16 +146,25 @@ def reply_text(reply: Any) -> str | None:
     """The text of a reply that is a string, a number or a list of messages."""
     if not isinstance(reply, list):
         return None if reply is None else str(reply)
-    contents = [message.get("content") or "" for message in reply]
+    contents = [message["content"] for message in reply]
     return "".join(c if isinstance(c, str) else "".join(part.get("text") or "" for part in c) for c in contents)
 
 
 def _check_text_size(texts: list[Any], label: str) -> None:
-    if (size := max(len(reply_text(text) or "") for text in texts)) > MAX_TEXT_CHARACTERS:
+    if (size := max(map(_characters, texts))) > MAX_TEXT_CHARACTERS:
         raise ValueError(
             f"{label} has a prompt or reply of {size:,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}. "
             "Shorten it, or remove the row."
         )
+
+
+def _characters(value: Any) -> int:
+    """The length of the text in a string, a part, a message or a list of them. Anything else has none."""
+    if isinstance(value, Mapping):
+        return _characters(value.get("content") or value.get("text"))
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _column_clips(row: Mapping[str, Any]) -> list[tuple[Clip, ...]]:
