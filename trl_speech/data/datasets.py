@@ -70,16 +70,17 @@ def _load_files(files: list[Path], root: str | None, streaming: bool) -> Dataset
         return _standardise(_load_parquet(files, streaming), root or str(first.parent), str(first))
     if first.is_file() and first.suffix.lower() not in MANIFEST_SUFFIXES:
         raise ValueError(f"{first} is not a manifest. Save it as one of {', '.join(MANIFEST_SUFFIXES)}.")
-    if not streaming:
+    if streaming:
+        columns = list({column: None for row in _read_rows(files, root) for column in row})
+        dataset = IterableDataset.from_generator(partial(_stream_rows, files, root, columns))
+    else:
         for file in files:
             check_manifest_size(str(file))
-    rows = _read_rows(files, root) if streaming else list(_read_rows(files, root))
-    columns = list({column: None for row in rows for column in row})
+        dataset = from_rows(list(_read_rows(files, root)))
+        columns = dataset.column_names
     if not columns:
         raise ValueError(f"{first} has no {'manifest or recordings' if first.is_dir() else 'rows'}.")
-    if streaming:
-        return IterableDataset.from_generator(partial(_stream_rows, files, root, columns))
-    return from_rows(list(rows))
+    return dataset
 
 
 def _read_rows(files: list[Path], root: str | None) -> Iterator[dict[str, Any]]:
