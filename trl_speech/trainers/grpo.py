@@ -1,9 +1,7 @@
 """Cross-acoustic GRPO: one group of samples spans several renderings of one instruction."""
 
 import math
-from collections import defaultdict
 from itertools import groupby
-from statistics import fmean
 from typing import Any, ClassVar
 
 import torch
@@ -97,24 +95,11 @@ class CrossAcousticGRPOTrainer(GRPOBridge):
         return list(dict.fromkeys(slot[:2] for slot in self._slots(examples, micro_batch))) if samples else []
 
     def _rewarded(self, batch: RolloutBatch) -> None:
-        views = gather_object([(r.group, r.view, r.example.row.view_name(r.view)) for r in batch.rollouts])
-        self._log_views(views, batch.rewards)
         if self.args.advantage_scope == "view":
-            self._set_advantages(batch, view_advantages(batch.rewards, [key[:2] for key in views], self.scale_rewards))
+            views = gather_object([(rollout.group, rollout.view) for rollout in batch.rollouts])
+            self._set_advantages(batch, view_advantages(batch.rewards, views, self.scale_rewards))
         if self._supervising():
             batch.supervised_tokens = sum(gather_object([len(rollout.supervised) for rollout in batch.rollouts]))
-
-    def _log_views(self, views: list[tuple[int, int, str]], rewards: Tensor) -> None:
-        """Each view's mean reward, and how far a group's best view is ahead of its worst."""
-        by_name, by_group = defaultdict(list), defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
-        for (group, view, name), reward in zip(views, rewards.tolist(), strict=True):
-            if not math.isnan(reward):
-                by_name[name].append(reward)
-                by_group[group][view].append(reward)
-        for name, values in by_name.items():
-            self._record(f"views/{name}/reward", fmean(values))
-        if means := [[fmean(values) for values in group.values()] for group in by_group.values()]:
-            self._record("views/gap", fmean(max(group) - min(group) for group in means))
 
     @property
     def _policy_scaffold(self) -> str | None:

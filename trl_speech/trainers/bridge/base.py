@@ -24,6 +24,7 @@ from . import compat
 from .card import add_speech_example
 from .checks import STREAM_ROWS_CHECKED, BadRowError, BadRows, Findings, check_form, check_rows
 from .examples import Example, Examples, as_examples, numbered
+from .metrics import conditions_of
 from .policy import ModelLike, Policy, conceal_credentials, path_of, uses_zero3
 
 if TYPE_CHECKING:
@@ -138,6 +139,7 @@ class SpeechTrainer(Trainer):
         clips = {id(clip): clip for view in example.row.views for clip in view}
         lengths = [length for clip in clips.values() if (length := self.reader.seconds(clip)) is not None]
         found.summary.add(example.columns, example.row, sum(lengths) if len(lengths) == len(clips) else None)
+        found.conditions.update({c for view in range(example.row.num_views) for c in conditions_of(example.row, view)})
         if found.prompt is None:
             chat = self.family.chat
             found.prompt = chat.tokenizer.decode(chat.prompt_ids(example.row.prompt(scaffold=self._policy_scaffold)))

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -66,6 +66,7 @@ class Findings:
         digest: a hash of the rows, in any order and wherever their audio files lie.
         prompt: the first good row's prompt, as the model will see it.
         split: the name of the split that the dataset was read from.
+        conditions: how many rows have a view in each acoustic condition.
     """
 
     faults: dict[int, str] = field(default_factory=dict)
@@ -74,11 +75,13 @@ class Findings:
     summary: Summary = field(default_factory=Summary)
     prompt: str | None = None
     split: str | None = None
+    conditions: Counter[str] = field(default_factory=Counter)
 
     def merge(self, other: "Findings") -> None:
         self.faults |= other.faults
         self.teaching += other.teaching
         self.digest += other.digest
+        self.conditions += other.conditions
         self.summary.merge(other.summary)
         self.prompt = self.prompt or other.prompt
 

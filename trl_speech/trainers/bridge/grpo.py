@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor
 from trl import GRPOConfig, GRPOTrainer, SyncRefModelCallback
 from trl.models import prepare_deepspeed, prepare_fsdp
@@ -23,6 +24,7 @@ from . import compat
 from .base import Data, EvalData
 from .batch import Rollout, RolloutBatch, unpadded
 from .examples import Example, reward_rows
+from .metrics import common_conditions, conditions_of, flat_share, view_metrics
 from .policy import ModelLike, Policy
 from .rollouts import RolloutTrainer
 from .stopping import RandomState
@@ -194,7 +196,17 @@ class GRPOBridge(RolloutTrainer, GRPOTrainer):
             by_function = super()._calculate_rewards(inputs, prompts, *args, **kwargs)[:, torch.tensor(order).argsort()]
         totals = (by_function * self.reward_weights.to(by_function.device)).nansum(1)
         batch.rewards = totals.masked_fill(by_function.isnan().all(1), torch.nan)
+        self._log_rewards(batch, by_function)
         return by_function
+
+    def _log_rewards(self, batch: RolloutBatch, by_function: Tensor) -> None:
+        views = gather_object([(r.group, r.view, conditions_of(r.example.row, r.view)) for r in batch.rollouts])
+        common = {name for f in self._findings.values() for name in common_conditions(f.conditions, f.summary.rows)}
+        for name, value in view_metrics(views, batch.rewards, common).items():
+            self._record(name, value)
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        for name, rewards in zip(self.reward_func_names, by_function.T, strict=True):
+            self._record(f"rewards/{name}/frac_zero_std", flat_share(rewards, size))
 
     def _compute_loss(self, model: Any, inputs: RolloutBatch, *more: Any, **options: Any) -> Tensor:
         compat.check_unused(GRPOTrainer, "_compute_loss", more, options)
