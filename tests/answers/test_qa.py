@@ -4,12 +4,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trl_speech.answers.qa import read_answer, score_qa
+from trl_speech.answers.qa import read_answer
+from trl_speech.answers.solutions import accepted_answers
 from trl_speech.rewards import verifiable_reward
 
 SMALL = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 SMALL += ["thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"]
 TENS = ["", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+
+
+def score_qa(answer, solution):
+    return read_answer(answer, accepted_answers(solution)).score
 
 
 def spell(n):

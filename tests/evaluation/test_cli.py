@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from tests.evaluation.scripted import write_lines, write_wav
 from tests.rewards.fake_server import chat, serving
 from trl_speech.cli import main
+from trl_speech.evaluation import compare, load_evaluation
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -43,6 +46,26 @@ def test_a_checkpoint_a_server_and_their_comparison(project, tiny_model, capsys)
     assert re.search(r"Accuracy +0\.0% +0\.0 to 0\.0 +100\.0%", printed)
     assert "[red]noise" in printed and "\x1b[2J" not in printed
     assert Path("both/report.html").exists()
+
+
+def test_one_command_compares_two_models_on_a_plain_folder(project, tiny_model, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)  # the default install lacks it
+    for hertz in (200, 300):
+        write_wav(project / "calls" / f"{hertz}.wav", hertz)
+    for name in ("base", "trained"):
+        shutil.copytree(tiny_model, project / "models" / name)
+    command = "eval --model_name_or_path models/base models/trained --dataset_name calls --output_dir eval"
+    command += " --augment_conditions noise telephone --max_completion_length 3"
+    main(command.split())
+    printed = capsys.readouterr().out
+    assert printed.count("The evaluation dataset") == 1
+    assert "left out of `consistency`" in printed
+    before, after = (load_evaluation(f"eval/{name}") for name in ("base", "trained"))
+    assert list(after.by_view("clean_agreement")) == ["noise", "telephone"]
+    assert compare(before, after)["worst_view_agreement"].value == 0
+    assert 'data-score="clean_agreement"' in Path("eval/report.html").read_text()
+    main(command.split())
+    assert load_evaluation("eval/trained").records == after.records  # their times too, so nothing was asked again
 
 
 def test_saved_replies_to_a_benchmark(project, capsys):

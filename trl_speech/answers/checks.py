@@ -17,6 +17,9 @@ class Transcript:
     words: Words
 
 
+Said = int | Key | Transcript | None
+
+
 @dataclass(frozen=True)
 class Checked:
     """What the row's rule makes of an answer.
@@ -29,7 +32,13 @@ class Checked:
 
     score: float | None
     merit: float = 0.0
-    gist: int | Key | Transcript | None = None
+    gist: Said = None
+
+
+def transcript_gist(answer: str, reference: str) -> Transcript | None:
+    """The answer's words, normalised as `reference` is."""
+    words, _ = transcript_words(answer, reference)
+    return Transcript(words) if words else None
 
 
 def check_answer(
@@ -44,8 +53,8 @@ def check_answer(
             pick = parse_choice(answer, target.choices, request)
             return Checked(float(pick in target.correct), pick in target.correct, pick)
         case "asr":
-            score, (words, _) = score_transcript(answer, target.answers), transcript_words(answer, target.answers[0])
-            return Checked(score, score, Transcript(words) if words else None)
+            score = score_transcript(answer, target.answers)
+            return Checked(score, score, transcript_gist(answer, target.answers[0]))
         case "instruction":
             score = fmean(verdicts(answer, target.constraints, loose))
         case "translation":

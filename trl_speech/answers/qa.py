@@ -14,7 +14,6 @@ from .mentions import Key, Mention, Phrasebook, key_of, keyed, stem
 from .replies import boxed, unbox
 from .request import read_request, without_echoes
 from .rivals import claims_with_rivals
-from .solutions import accepted_answers
 from .spoken import CURRENCIES, MONTHS, is_number
 from .tokens import CONTRACTED, Tokens, tokenize
 from .vocabulary import ARTICLES, EMPTY_WORDS
@@ -141,8 +140,3 @@ def read_answer(answer: str, accepted: Sequence[str], request: str = "") -> Read
     evasive = any(mention.pick == ACCEPTED for mention in found)
     news = tuple(key for key in keyed(tokens)[1] if key not in EMPTY_WORDS and key not in asked.keys)
     return Reading(False, False, f1, pick if isinstance(pick, tuple) else () if evasive else news, evasive=evasive)
-
-
-def score_qa(answer: str, solution: Any, request: str = "") -> float:
-    """From 0.75 to 1 for a reply that commits to an accepted answer, and at most 0.1 for any other."""
-    return read_answer(answer, accepted_answers(solution), request).score

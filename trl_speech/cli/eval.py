@@ -1,6 +1,7 @@
 """`trl-speech eval`: score a model by view and by cue, or set finished runs side by side."""
 
-from dataclasses import dataclass, field
+import gc
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,13 @@ from trl import TrlParser
 
 from ..connection import MODEL_KEY
 from ..data.datasets import load_test_split
+from ..data.splits import split_name
+from ..data.summary import Summary
 from ..evaluation import (
     BENCHMARKS,
     Cascade,
     Endpoint,
+    Evaluation,
     LocalModel,
     SavedReplies,
     build_report,
@@ -21,7 +25,7 @@ from ..evaluation import (
     load_evaluation,
     score_table,
 )
-from ..evaluation.instructions import describe_rows
+from ..evaluation.prepared import PreparedSet
 from ..evaluation.report.page import label_folders
 from ..evaluation.results import notes_of
 from ..evaluation.run import AUTO
@@ -37,7 +41,9 @@ from .reading import ReadingArguments
 
 @dataclass
 class SourceArguments:
-    model_name_or_path: str | None = option(None, "A checkpoint or adapter; with --model_base_url, the served name.")
+    model_name_or_path: list[str] | None = option(
+        None, "A checkpoint or adapter, or several to compare. With --model_base_url, the served names."
+    )
     model_revision: str | None = option(None, "The checkpoint's branch, tag or commit.")
     dtype: str | None = option(None, "By default the checkpoint's on a GPU, and float32 on a CPU.")
     chat_template_kwargs: str | None = option(None, "A JSON object for the chat template.")
@@ -50,12 +56,16 @@ class SourceArguments:
     replies: str | None = option(None, "Score this file of saved replies, or this output folder, in place of a model.")
     replies_column: str | None = option(None, "The column of that file that holds the replies.")
 
-    def build(self, batch_size: int) -> Any:
-        if (self.replies is None) == (self.model_name_or_path is None):
+    def names(self) -> list[str]:
+        """The models, or the file of replies. A YAML config may give one model as a plain string."""
+        given = self.model_name_or_path
+        if (self.replies is None) == (not given):
             raise ValueError("Give either --model_name_or_path or --replies.")
-        if self.model_name_or_path is None:
-            return SavedReplies(str(self.replies), self.replies_column)
-        name = self.model_name_or_path
+        return [given] if isinstance(given, str) else given or [str(self.replies)]
+
+    def build(self, name: str, batch_size: int) -> Any:
+        if self.replies:
+            return SavedReplies(name, self.replies_column)
         loading = {key: value for key, value in [("dtype", self.dtype), ("revision", self.model_revision)] if value}
         if not (self.model_base_url or self.asr_model):
             template = as_mapping(self.chat_template_kwargs)
@@ -76,10 +86,13 @@ class DataArguments(ReadingArguments):
     benchmark: str | None = option(None, f"One of: {', '.join(BENCHMARKS)}.")
     benchmark_inputs: str | None = option(None, "For DOWIS, the dataset that its instructions are about.")
     augment_views: int | None = option(None, "Give each row this many views, by changing the sound of its recordings.")
+    augment_conditions: list[str] | None = option(None, "What those views are, such as: noise voice+room telephone.")
     max_rows: int | None = option(None, "Evaluate only the first rows.")
 
     def build(self, seed: int) -> Any:
         rows: Any
+        if self.augment_conditions and not self.augment_views:
+            self.augment_views = 1 + len(self.augment_conditions)
         if self.benchmark:
             if self.prompt or self.system or self.augment_views:
                 raise ValueError(
@@ -100,7 +113,9 @@ class DataArguments(ReadingArguments):
             raise ValueError("Give --dataset_name or --benchmark.")
         if self.max_rows is not None:
             rows = rows.select(range(min(self.max_rows, len(rows))))
-        return augment_views(rows, num_views=self.augment_views, seed=seed) if self.augment_views else rows
+        if not self.augment_views:
+            return rows
+        return augment_views(rows, self.augment_views, seed, conditions=self.augment_conditions)
 
 
 @dataclass
@@ -130,44 +145,70 @@ def _unless_none(value: str | None) -> str | None:
     return None if str(value).lower() == "none" else value
 
 
+def _folders(names: list[str], folder: Path) -> list[Path]:
+    """A lone model's run takes the output folder, and several each take one within it."""
+    if len(names) == 1:
+        return [folder]
+    if (folder / RUN).exists():
+        raise ValueError(f"{folder} holds the run of a single model. Give the comparison another --output_dir.")
+    labels = label_folders(names)
+    if len(labels) < len(names):
+        raise ValueError("--model_name_or_path names one model twice.")
+    return [folder / label.lstrip("/") for label in labels]
+
+
+def _prepare(source: SourceArguments, data: DataArguments, args: EvalArguments) -> PreparedSet:
+    # A file of replies that keeps each solution beside its reply needs no other dataset.
+    own_rows = source.replies and not data.benchmark and data.dataset_name in (None, source.replies)
+    rows = SavedReplies(str(source.replies), source.replies_column).as_dataset() if own_rows else data.build(args.seed)
+    summary = None if data.benchmark or source.replies else Summary()
+    prepared = PreparedSet(rows, None if data.benchmark else data.dataset_name, args.group_by, summary)
+    if summary is not None:
+        print(summary.describe("evaluation", split_name(rows)))
+    return prepared
+
+
+def _evaluate(model: Any, dataset: PreparedSet, folder: Path, args: EvalArguments, judge: Any) -> Evaluation:
+    return evaluate(
+        model,
+        dataset,
+        folder,
+        max_completion_length=args.max_completion_length,
+        temperature=args.temperature,
+        batch_size=args.per_device_eval_batch_size,
+        judge=judge,
+        metrics=args.metrics,
+        scaffold=_unless_none(args.scaffold),
+        baseline=args.baseline,
+        embedding_model=_unless_none(args.embedding_model),
+        comet=args.comet_model,
+        bleu_tokenizer=args.bleu_tokenizer,
+        resamples=args.resamples,
+        seed=args.seed,
+        overwrite=args.overwrite,
+    )
+
+
 def main(argv: list[str]) -> None:
     parser = TrlParser((SourceArguments, DataArguments, EvalArguments, JudgeArguments), prog="trl-speech eval")
     source, data, args, judge = parser.parse_args_and_config(argv)
     folder = Path(args.output_dir).expanduser()
-    if args.compare:
+    if folders := args.compare:
         if source.model_name_or_path or source.replies or (folder / RUN).exists():
             parser.error("--compare takes finished runs and no model, and needs an --output_dir that is not a run's.")
-        build_report(args.compare, folder / REPORT)
-        runs = {label: load_evaluation(path) for label, path in label_folders(args.compare).items()}
     else:
-        judge.judge_cache_dir = judge.judge_cache_dir or str(folder / JUDGE_CACHE)  # so that judging resumes too
-        # A file of replies that keeps each solution beside its reply needs no other dataset.
-        own_rows = source.replies and not data.benchmark and data.dataset_name in (None, source.replies)
-        dataset, client = None if own_rows else data.build(args.seed), judge.build()
-        if not (data.benchmark or source.replies):
-            print(describe_rows(dataset))
-        model = source.build(args.per_device_eval_batch_size)
-        result = evaluate(
-            model,
-            model.as_dataset() if own_rows else dataset,
-            folder,
-            dataset_name=None if data.benchmark else data.dataset_name,
-            max_completion_length=args.max_completion_length,
-            temperature=args.temperature,
-            batch_size=args.per_device_eval_batch_size,
-            judge=client,
-            metrics=args.metrics,
-            scaffold=_unless_none(args.scaffold),
-            baseline=args.baseline,
-            group_by=args.group_by,
-            embedding_model=_unless_none(args.embedding_model),
-            comet=args.comet_model,
-            bleu_tokenizer=args.bleu_tokenizer,
-            resamples=args.resamples,
-            seed=args.seed,
-            overwrite=args.overwrite,
-        )
-        runs = {folder.resolve().name: result}
+        names = source.names()
+        folders, dataset = _folders(names, folder), _prepare(source, data, args)
+        for name, own in zip(names, folders, strict=True):
+            if len(names) > 1:
+                print(f"Evaluating {name}")
+                gc.collect()  # the last model leaves the GPU before the next one loads
+            # The verdicts are kept, so that judging resumes too.
+            client = replace(judge, judge_cache_dir=judge.judge_cache_dir or str(own / JUDGE_CACHE)).build()
+            _evaluate(source.build(name, args.per_device_eval_batch_size), dataset, own, args, client)
+    if folders != [folder]:
+        build_report(folders, folder / REPORT)
+    runs = {label: load_evaluation(path) for label, path in label_folders(folders).items()}
     rich.print(score_table(runs))
     for note in notes_of(list(runs.values())):
         print(note)

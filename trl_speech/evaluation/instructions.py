@@ -14,7 +14,6 @@ from ..data.columns import CLIP_COLUMNS, MESSAGE_COLUMNS
 from ..data.datasets import load_test_split, undecoded
 from ..data.layouts import standard_row
 from ..data.rows import SpeechPrompt, SpeechRow, label_row, parse_row
-from ..data.splits import split_name
 from ..data.summary import Summary
 from ..rewards.samples import Sample
 from .records import Key, Record
@@ -113,28 +112,23 @@ def prompts_for(rows: Rows, keys: Sequence[Key], scaffold: str | None) -> Iterat
         yield row.prompt(key.view, scaffold if key.scaffold else None)
 
 
-def describe_rows(dataset: Any) -> str:
-    """What was understood of the dataset, as lines to print."""
-    rows, summary = as_rows(dataset), Summary()
-    for index, written in enumerate(rows):
-        label = label_row(written, index)
-        row = standard_row(written, label)
-        parsed = parse_row(row, label)
-        try:
-            lengths = [clip_seconds(clip) for clip in {id(c): c for view in parsed.views for c in view}.values()]
-        except ValueError as error:
-            raise ValueError(f"{label}: {error}") from error
-        summary.add(row, parsed, None if None in lengths else sum(filter(None, lengths)))
-    return summary.describe("evaluation", split_name(rows))
+def _seconds(row: SpeechRow) -> float | None:
+    try:
+        lengths = [clip_seconds(clip) for clip in {id(c): c for view in row.views for c in view}.values()]
+    except ValueError as error:
+        raise ValueError(f"{row.label}: {error}") from error
+    return None if None in lengths else sum(filter(None, lengths))
 
 
-def read_instructions(rows: Rows, group_by: Sequence[str]) -> list[Instruction]:
-    """Every row, checked. A malformed one raises a `ValueError` that names it."""
+def read_instructions(rows: Rows, group_by: Sequence[str], summary: Summary | None = None) -> list[Instruction]:
+    """Every row, checked and added to `summary`. A malformed one raises a `ValueError` that names it."""
     read = []
     for index, written in enumerate(rows):
         label = label_row(written, index)
         row = standard_row(written, label)
         parsed = parse_row(row, label)
+        if summary is not None:
+            summary.add(row, parsed, _seconds(parsed))
         columns = {name: value for name, value in row.items() if name not in (*CLIP_COLUMNS, *MESSAGE_COLUMNS)}
         sample = Sample(ParsedReply("", ""), parsed.prompt().messages, columns)
         instruction = Instruction(

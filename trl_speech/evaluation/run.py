@@ -2,27 +2,21 @@
 
 import json
 import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
-from ..answers.targets import cell_text
-from ..data.clips import clip_seconds
 from ..data.scaffolds import resolve_scaffold
-from ..data.splits import is_training, split_name
-from ..data.summary import Summary
+from ..data.splits import is_training
 from ..judge import JudgeLike, as_judge
-from ..judge.local import short_name
 from ..rewards.comet import Comet
 from ..rewards.embedding import DEFAULT_MODEL, Embedder
 from .benchmarks.loading import BenchmarkSet
 from .benchmarks.official import write_official
-from .instructions import Instruction, Rows, as_rows, prompts_for, read_instructions, speech_row
-from .records import Key, Record
+from .instructions import Instruction, Rows, prompts_for, speech_row
+from .prepared import PreparedSet
+from .records import Key
 from .report.examples import choose_examples, playable
 from .report.page import build_report
 from .results import SCORING, Evaluation, summarize
@@ -31,7 +25,7 @@ from .scores.marking import Scorers, mark
 from .scores.planning import plan_scoring, read_baseline, require_something_to_score
 from .sources.fingerprints import hash_prompts
 from .sources.generation import generate
-from .sources.models import Decoding, Function, LocalModel, Source
+from .sources.models import Decoding, Source, as_source
 from .sources.saved import SavedReplies
 from .store import EXAMPLES, OFFICIAL, REPORT, load_evaluation, open_run, save_evaluation, write_json
 
@@ -92,13 +86,9 @@ def evaluate(
         raise ValueError(
             "max_completion_length, batch_size and resamples must be at least 1, and temperature and seed at least 0."
         )
-    rows = as_rows(dataset)
-    benchmark = rows.benchmark if isinstance(rows, BenchmarkSet) else None
-    group_by = [group_by] if isinstance(group_by, str) else list(group_by or ["group"] * bool(benchmark))
     judged_metrics, custom = split_metrics(metrics)
-    instructions = read_instructions(rows, group_by)
-    split = None if benchmark else _split_of(rows, instructions)
-    plain = [record for instruction in instructions for record in instruction.records(scaffold=False)]
+    data = dataset if isinstance(dataset, PreparedSet) else PreparedSet(dataset, dataset_name, group_by)
+    rows, benchmark, instructions, split = data.rows, data.benchmark, data.instructions, data.split
     folder = None if output_dir is None else Path(output_dir).expanduser()
     if folder and isinstance(model, SavedReplies) and folder.resolve() == model.path.parent.resolve():
         raise ValueError(f"Choose another output_dir: the run's files could replace the replies in {model.path}.")
@@ -127,14 +117,17 @@ def evaluate(
     if scaffold == AUTO:
         scaffold = "voice" if has_cues or asked_twice else None
     scaffold = resolve_scaffold(scaffold) if scaffold else None
-    source = _as_source(model, processor)
+    source = model if isinstance(model, SavedReplies) else as_source(model, processor)
     answered = {
         "The baseline": None if rival is None else rival.about.get("dataset_hash"),
         "The saved replies": source.dataset_hash if isinstance(source, SavedReplies) else None,
     }
     # Saved replies can be scored without the recordings, unless they name the very dataset that they answered.
-    with_audio = not isinstance(source, SavedReplies) or any(answered.values()) or _has_its_audio(rows, plain)
-    dataset_hash = _hash_dataset(rows, plain, answered) if with_audio and (folder or any(answered.values())) else None
+    with_audio = not isinstance(source, SavedReplies) or any(answered.values()) or data.has_its_audio()
+    dataset_hash = data.hash if with_audio and (folder or any(answered.values())) else None
+    for who, theirs in answered.items():
+        if theirs not in (None, dataset_hash):
+            raise ValueError(f"{who} answered another dataset: its text or its audio differs from this one's.")
     decoding = Decoding(max_completion_length, temperature, seed if temperature else 0)
     identity = _identity(source, rows, instructions, dataset_hash, decoding, scaffold) if folder else {}
 
@@ -145,7 +138,7 @@ def evaluate(
         else:  # replies that are already paid for are kept, even if this call has no judge for them
             judged = {"awareness", "echomind"} & set(scorers.metrics)
             second_pass = bool(scaffold and (judged or asked_twice or any(key.scaffold for key in done)))
-        wanted = plain + [record for each in instructions if second_pass for record in each.records(scaffold=True)]
+        wanted = data.records + [record for each in instructions if second_pass for record in each.records(True)]
         if isinstance(source, SavedReplies):
             records = source.fill(wanted, rows)
             notes += source.notes
@@ -159,7 +152,7 @@ def evaluate(
             notes.append(f"{unjudged:,} replies got no verdict from the judge, and are left out of its scores.")
         about = {
             "model": source.name,
-            "dataset": _dataset_name(dataset_name or dataset),
+            "dataset": data.name,
             "split": split,
             "dataset_hash": dataset_hash,
             "judge": scorers.judge and (scorers.judge.model or scorers.judge.name),
@@ -168,54 +161,13 @@ def evaluate(
             "temperature": temperature,
             "resamples": resamples,
             "seed": seed,
-            "group_by": group_by,
+            "group_by": data.group_by,
             "scoring": SCORING,
         }
         result = Evaluation(summarize(records, resamples, seed), records, about, notes)
         if folder:
             _write(folder, result, rows, with_audio)
     return result
-
-
-def _as_source(model: Any, processor: Any) -> Source | SavedReplies:
-    if isinstance(model, Source | SavedReplies):
-        return model
-    if isinstance(model, str | os.PathLike) and "://" in os.fspath(model):
-        raise ValueError("To evaluate a server, pass Endpoint(base_url, model), or --model_base_url.")
-    if isinstance(model, str | os.PathLike) or hasattr(model, "state_dict"):
-        return LocalModel(model, processor)
-    if not callable(model):
-        raise TypeError(f"`evaluate` cannot get replies from a {type(model).__name__}. See its `model` argument.")
-    return Function(model)
-
-
-def _split_of(rows: Rows, instructions: Sequence[Instruction]) -> str | None:
-    """The split that the rows were read from, or that their own column names. A mix with training rows is refused."""
-    listed = Counter(filter(None, (cell_text(each.columns.get("split")) for each in instructions)))
-    Summary(splits=listed).check_one_split(split_name(rows))
-    return next(iter(listed)) if len(listed) == 1 else split_name(rows)
-
-
-def _has_its_audio(rows: Rows, records: Sequence[Record]) -> bool:
-    try:
-        for prompt in prompts_for(rows, [record.key for record in records], None):
-            for clip in prompt.clips:
-                clip_seconds(clip)
-    except (ValueError, FileNotFoundError):
-        return False
-    return True
-
-
-def _hash_dataset(rows: Rows, records: Sequence[Record], answered: Mapping[str, str | None]) -> str:
-    """The dataset's hash, which must be that of each earlier run in `answered`."""
-    prompts = prompts_for(rows, [record.key for record in records], None)
-    found = hash_prompts(
-        tqdm(prompts, "Reading audio", len(records), leave=False, unit="prompt", disable=None, delay=2)
-    )
-    for who, theirs in answered.items():
-        if theirs not in (None, found):
-            raise ValueError(f"{who} answered another dataset: its text or its audio differs from this one's.")
-    return found
 
 
 def _identity(
@@ -231,12 +183,6 @@ def _identity(
     scaffolds = hash_prompts(scaffolded, with_audio=False) if scaffold else None
     identity = {"model": source.identity(), "dataset": dataset_hash, "scaffold": scaffolds, **vars(decoding)}
     return json.loads(json.dumps(identity))
-
-
-def _dataset_name(dataset: Any) -> str | None:
-    if isinstance(dataset, BenchmarkSet):
-        return dataset.name
-    return short_name(dataset) if isinstance(dataset, str | os.PathLike) else None
 
 
 def _write(folder: Path, result: Evaluation, rows: Rows, with_audio: bool) -> None:

@@ -56,6 +56,7 @@ _DISPLAYS = {
     "consistency": Display("Consistency", "Agreement between views"),
     "chance_consistency": Display("Chance consistency", "Agreement between different instructions", better=0),
     "clean_agreement": Display("Agrees with clean", "Replies to the other views, beside the first view's"),
+    "worst_view_agreement": Display("Agrees with clean, worst view", "The same, on the hardest view"),
     "chance_agreement": Display("Chance agreement", "The same, beside another instruction's", better=0),
     "scaffold_agreement": Display("Agrees with scaffolded", "Plain replies, beside those under the scaffold"),
     "ifeval_prompt_strict": Display("IFEval prompt, strict", "Replies that meet every constraint"),

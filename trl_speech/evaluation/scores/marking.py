@@ -8,7 +8,7 @@ import numpy as np
 from sacrebleu.metrics import BLEU
 from tqdm.auto import tqdm
 
-from ...answers.checks import Checked, check_answer
+from ...answers.checks import Checked, Said, check_answer, transcript_gist
 from ...answers.choice import parse_choice
 from ...answers.instruction import verdicts
 from ...answers.qa import read_answer, text_f1
@@ -24,7 +24,7 @@ from ...rewards.invariance import Gist, answer_gists, gist_kind, gist_similariti
 from ...rewards.preference import Comparison, preference_probabilities
 from ..benchmarks.loading import Rule
 from ..instructions import Instruction
-from ..records import Record, grouped
+from ..records import Key, Record, grouped
 from .agreement import agreement_marks
 from .custom import Metric, custom_marks
 from .rubrics import RUBRICS, Rubric
@@ -47,32 +47,39 @@ class Scorers:
     custom: Mapping[str, Metric] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Item:
+    """`gist` is what a checker read the answer to say. Every score that compares answers takes it from here."""
+
     record: Record
     instruction: Instruction
     answer: str
+    gist: Said = None
     marks: dict[str, Any] = field(default_factory=dict)
 
 
-def _check(item: _Item, rule: Rule | None) -> None:
-    """Mark the answer against its row's solution or constraints."""
+def _check(item: _Item, rule: Rule | None, compared: bool) -> None:
+    """Mark the answer against its row's solution or constraints. `compared` says whether its gist will be needed."""
     answer, target, marks = item.answer, item.instruction.target, item.marks
     readable, asked = bool(answer), item.instruction.asked
     if rule and target.answers:
         right = rule(answer, item.instruction.columns) if answer else None
         marks["correct"], readable = bool(right), right is not None
+        if compared and not is_open(item.instruction):
+            item.gist = check_answer(answer, target, asked).gist
     elif target.task == "qa":
         reading = read_answer(answer, target.answers, asked)
         marks.update(correct=reading.right, exact=reading.exact, f1=reading.f1)
+        item.gist = reading.gist or None
     elif target.task == "choice":
-        picked = parse_choice(answer, target.choices, asked) if answer else None
+        item.gist = picked = parse_choice(answer, target.choices, asked) if answer else None
         chosen, readable = picked in target.correct, picked is not None
         wanted = picked if picked is not None and chosen else min(target.correct)
         marks.update(correct=chosen, exact=chosen, wanted=target.choices[wanted].strip())
         marks["picked"] = None if picked is None else target.choices[picked].strip()
     elif target.task == "asr":
         marks["word_errors"], marks["character_errors"] = map(list, transcript_errors(answer, target.answers))
+        item.gist = transcript_gist(answer, target.answers[0]) if compared else None
     elif target.task == "instruction":
         marks["ifeval_strict"] = verdicts(answer, target.constraints)
         marks["ifeval_loose"] = verdicts(answer, target.constraints, loose=True)
@@ -109,10 +116,7 @@ def is_open(instruction: Instruction) -> bool:
 def _consistency(items: Sequence[_Item], embedder: Embedder | None) -> None:
     """Each answer's similarity to those of its other views, and to those of another instruction of its kind."""
     items = [i for i in items if len(i.instruction.view_names) > 1 and (embedder or not is_open(i.instruction))]
-    checked = [
-        Checked(None) if is_open(i.instruction) else check_answer(i.answer, i.instruction.target, i.instruction.asked)
-        for i in items
-    ]
+    checked = [Checked(None, gist=item.gist) for item in items]
     answers, targets = [item.answer for item in items], [item.instruction.target for item in items]
     gists = answer_gists(answers, targets, checked, embedder or Embedder())
     kinds: dict[tuple[bool, str], dict[int, list[tuple[_Item, Gist]]]] = {}
@@ -184,12 +188,20 @@ def _ratings(items: Sequence[_Item], judge: Judge, rubric: Rubric) -> None:
 def mark(records: Sequence[Record], instructions: Sequence[Instruction], scorers: Scorers) -> list[Record]:
     """The records with fresh marks."""
     items = [_Item(record, instructions[record.row], extract_answer(record.reply or "")) for record in records]
+    scaffolded = any(record.scaffold for record in records)
+    gists: dict[Key, Gist] = {}
     for item in items:
-        _check(item, scorers.rule)
+        compared = scaffolded or len(item.instruction.view_names) > 1
+        _check(item, scorers.rule, compared)
+        if compared:
+            # Open answers agree word by word. An embedding would call "seven" and "nine" nearly the same reply.
+            by_words = is_open(item.instruction)
+            gists[item.record.key] = transcript_gist(item.answer, item.answer) if by_words else item.gist
     _translations(items, scorers)
     _consistency(items, scorers.embedder)
-    for item, found in zip(items, agreement_marks(records, [i.answer for i in items], instructions), strict=True):
-        item.marks.update(found)
+    agreements = agreement_marks(gists)
+    for item in items:
+        item.marks.update(agreements.get(item.record.key, {}))
     for item, values in zip(items, custom_marks(scorers.custom, records, instructions), strict=True):
         item.marks.update({"custom": values} if values else {})
     if scorers.judge is not None:

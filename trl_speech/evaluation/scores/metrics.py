@@ -147,6 +147,8 @@ def _one_pass(records: Sequence[Record]) -> dict[str, Statistic]:
         found["all_views_accuracy"] = ratio(list(checked), right)
     if by_view := [statistic for name, statistic in found.items() if name.startswith("wer/view/")]:
         found["worst_view_wer"] = highest(by_view, found["wer"].n)
+    if by_view := [statistic for name, statistic in found.items() if name.startswith("clean_agreement/view/")]:
+        found["worst_view_agreement"] = lowest(by_view, found["clean_agreement"].n)
     return found
 
 

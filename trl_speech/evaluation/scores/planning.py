@@ -8,6 +8,7 @@ from sacrebleu.metrics import BLEU
 
 from ...answers.replies import extract_answer
 from ...extras import require
+from ...rewards.embedding import DEFAULT_MODEL, Embedder
 from ..instructions import Instruction
 from ..results import Evaluation
 from .marking import Scorers, is_open
@@ -36,10 +37,20 @@ def _supported(instructions: Sequence[Instruction], scorers: Scorers) -> dict[st
     }
 
 
-def _check_scorers(instructions: Sequence[Instruction], scorers: Scorers) -> None:
+def _missing_embedder(instructions: Sequence[Instruction], embedder: Embedder | None) -> str | None:
+    """A note, if open answers cannot be embedded. Only a model that the user chose is worth stopping the run for."""
     compared = any(is_open(each) and len(each.view_names) > 1 for each in instructions)
-    if compared and scorers.embedder and isinstance(scorers.embedder.source, str | os.PathLike):
-        require("sentence_transformers", "invariance")
+    if compared and embedder and isinstance(embedder.source, str | os.PathLike):
+        try:
+            require("sentence_transformers", "invariance")
+        except ModuleNotFoundError as error:
+            if embedder.source != DEFAULT_MODEL:
+                raise
+            return f"Open answers are left out of `consistency`. {error}"
+    return None
+
+
+def _check_scorers(instructions: Sequence[Instruction], scorers: Scorers) -> None:
     if scorers.bleu_tokenizer:
         BLEU(tokenize=scorers.bleu_tokenizer)
     for each in instructions:
@@ -94,6 +105,9 @@ def plan_scoring(
         notes.append(f"Not scored, for lack of a judge: {', '.join(metrics)}. {_NO_JUDGE}")
     elif "win_rate" in metrics and not all(each.request for each in instructions):
         notes.append("Some rows have no `transcript`, so the judge compared replies without knowing the request.")
+    if note := _missing_embedder(instructions, scorers.embedder):
+        notes.append(note)
+        scorers = replace(scorers, embedder=None)
     scorers = replace(scorers, metrics=metrics if scorers.judge else ())
     _check_scorers(instructions, scorers)
     return scorers, notes

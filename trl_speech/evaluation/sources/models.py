@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,15 @@ class Outcome:
         return cls(error=reply.error) if reply.error else cls(reply.text, truncated=reply.truncated)
 
 
+def check_clips(prompt: SpeechPrompt) -> None:
+    """Raise if a clip is missing or its header cannot be read."""
+    try:
+        for clip in prompt.clips:
+            clip_seconds(clip)
+    except ValueError as error:
+        raise ValueError(f"{prompt.label}: {error}") from error
+
+
 class Source(ABC):
     """Something that answers prompts. `name` is for people; `identity` decides whether a run may be resumed."""
 
@@ -52,11 +62,7 @@ class Source(ABC):
 
     def check(self, prompt: SpeechPrompt) -> None:
         """Raise now what this prompt's audio would raise later."""
-        try:
-            for clip in prompt.clips:
-                clip_seconds(clip)
-        except ValueError as error:
-            raise ValueError(f"{prompt.label}: {error}") from error
+        check_clips(prompt)
 
     @abstractmethod
     def answer(self, prompts: Sequence[SpeechPrompt], decoding: Decoding) -> list[Outcome]: ...
@@ -155,3 +161,16 @@ class Function(Source):
         if wrong := [reply for reply in replies if not isinstance(reply, str | None)]:
             raise TypeError(f"{self.name} must return its reply as a string, not {type(wrong[0]).__name__}.")
         return [Outcome(reply, "the function gave no reply" if reply is None else None) for reply in replies]
+
+
+def as_source(model: Any, processor: Any = None) -> Source:
+    """A checkpoint, a loaded model or a function as a source of replies."""
+    if isinstance(model, Source):
+        return model
+    if isinstance(model, str | os.PathLike) and "://" in os.fspath(model):
+        raise ValueError("To evaluate a server, pass Endpoint(base_url, model), or --model_base_url.")
+    if isinstance(model, str | os.PathLike) or hasattr(model, "state_dict"):
+        return LocalModel(model, processor)
+    if not callable(model):
+        raise TypeError(f"A {type(model).__name__} gives no replies. Give a checkpoint, a model or a function.")
+    return Function(model)
