@@ -13,6 +13,7 @@ from trl_speech import (
 )
 
 parser = TrlParser((ScriptArguments, ModelConfig, CrossAcousticDistillationConfig))
+parser.set_defaults(dtype=None)  # the configs say bfloat16. With none, a GPU holds frozen weights as they were saved
 data, model, args = parser.parse_args_and_config()
 args.model_init_kwargs = {"dtype": model.dtype}
 

@@ -19,6 +19,7 @@ class RewardArguments(JudgeArguments):
 
 
 parser = TrlParser((ScriptArguments, ModelConfig, CrossAcousticGRPOConfig, RewardArguments))
+parser.set_defaults(dtype=None)  # the configs say bfloat16. With none, a GPU holds frozen weights as they were saved
 data, model, args, rewards = parser.parse_args_and_config()
 args.model_init_kwargs = {"dtype": model.dtype}
 reward_funcs, args.reward_weights = resolve_rewards(rewards.reward_funcs, rewards.build(), args.reward_weights)

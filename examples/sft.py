@@ -9,6 +9,7 @@ from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config
 from trl_speech import SpeechSFTConfig, SpeechSFTTrainer, load_speech_dataset
 
 parser = TrlParser((ScriptArguments, ModelConfig, SpeechSFTConfig))
+parser.set_defaults(dtype=None)  # the configs say bfloat16. With none, a GPU holds frozen weights as they were saved
 data, model, args = parser.parse_args_and_config()
 args.model_init_kwargs = {"dtype": model.dtype}
 

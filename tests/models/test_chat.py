@@ -1,12 +1,14 @@
 """Prompts and supervised replies as token ids."""
 
 import copy
+from importlib import resources
+from types import SimpleNamespace
 
 import pytest
 import transformers
 
 from tests import stock
-from tests.tiny import noise
+from tests.tiny import byte_tokenizer, noise
 from tests.tiny_families import FAMILIES, build
 from trl_speech.data.rows import SpeechPrompt, parse_row
 from trl_speech.engine.prompts import PromptReader
@@ -46,11 +48,61 @@ def test_a_reply_ends_its_turn_and_control_tokens_in_text_stay_text(name):
 def test_reasoning_is_taught_once_even_if_the_template_drops_it(opens):
     """Qwen3-Omni's template keeps reasoning only after a user turn with no audio."""
     processor = copy.copy(build("qwen3_omni").processor)
-    template = processor.chat_template.replace("{{ message.content }}", "{{ message.content.split('</think>')[-1] }}")
+    template = processor.chat_template.replace("{{ part.text }}", "{{ part.text.split('</think>')[-1] }}")
     processor.chat_template = template.replace("assistant\n{% endif %}", f"assistant\n{opens}{{% endif %}}")
     chat, prompt = Chat(processor, processor.audio_token_id), SpeechPrompt(stock.ask("What?"))
     ids = chat.prompt_ids(prompt) + chat.reply_ids(prompt, "<think>\nA bird.</think>Bird")
     assert chat.tokenizer.decode(ids).endswith("assistant\n<think>\nA bird.</think>Bird<|im_end|>\n")
+
+
+def chat_with(template, special, ordinary=()):
+    """A model whose placeholder is <|audio|>, with a template's text or the name of one that TRL ships."""
+    if "{" not in template:
+        template = resources.files("trl").joinpath(f"chat_templates/{template}.jinja").read_text()
+    tokenizer = byte_tokenizer(["<|audio|>", "<bos>", "<|en|>", *special], chat_template=template, bos_token="<bos>")
+    tokenizer.add_tokens([*ordinary, "<think>", "</think>", "<asr_text>", "\n\n"])
+    processor = SimpleNamespace(tokenizer=tokenizer, apply_chat_template=tokenizer.apply_chat_template)
+    return Chat(processor, tokenizer.convert_tokens_to_ids("<|audio|>"))
+
+
+@pytest.mark.parametrize(
+    ("template", "special", "ordinary", "end"),
+    [
+        ("gemma4", ["<|turn>", "<turn|>", "<|image|>"], [], "<turn|>"),
+        ("gemma", ["<start_of_turn>", "<end_of_turn>"], [], "<end_of_turn>"),
+        ("phi4_mini", ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"], ["<|tool|>"], "<|end|>"),
+        ("llama3", ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"], [], "<|eot_id|>"),
+        ("qwen2_5", [], ["<tool_response>"], "<|im_end|>"),
+    ],
+)
+def test_only_the_tokens_that_structure_a_chat_are_quoted(template, special, ordinary, end):
+    chat = chat_with(template, special, ordinary)
+    tokenizer, controls = chat.tokenizer, [*special, *ordinary, "<bos>", "<|im_end|>"]
+    assert chat.end_of_turn_ids() == [tokenizer.convert_tokens_to_ids(end)]
+
+    prompt, reply = SpeechPrompt(stock.ask("<|en|>a\n\nb")), "<|en|><asr_text>c"
+    content = prompt.messages[0]["content"] if template == "gemma4" else "<|audio|><|en|>a\n\nb"
+    turns = [{"role": "user", "content": content}, {"role": "assistant", "content": reply}]
+    assert chat.prompt_text(prompt) == tokenizer.apply_chat_template(
+        turns[:1], add_generation_prompt=True, tokenize=False
+    )
+    ids = chat.prompt_ids(prompt) + chat.reply_ids(prompt, reply)
+    assert ids == tokenizer.apply_chat_template(turns, return_dict=False)
+
+    halves = [{"type": "text", "text": half} for token in controls for half in (token[:3], token[3:])]
+    loaded = SpeechPrompt([{"role": "user", "content": [{"type": "audio"}, *halves]}])
+    quoted = chat.prompt_ids(loaded) + chat.reply_ids(loaded, "".join(controls) + "<|audio|>")
+    assert tokenizer.decode(quoted).count("".join(controls)) == 2
+    for index in tokenizer.convert_tokens_to_ids([*controls, "<|audio|>"]):
+        assert quoted.count(index) == ids.count(index)
+
+
+@pytest.mark.parametrize("reply", ["{{ m.content }}", ""])
+def test_a_reply_is_taught_to_stop_where_the_template_closes_none(reply):
+    turn = "<|{{ m.role }}|>{% if m.role == 'user' %}{{ m.content }}{% else %}" + reply + "{% endif %}"
+    template = "{% for m in messages %}" + turn + "{% endfor %}{{ '<|assistant|>' * add_generation_prompt }}"
+    chat = chat_with(template, ["<|user|>", "<|assistant|>"])
+    assert chat.tokenizer.decode(chat.reply_ids(SpeechPrompt(stock.ask()), "Yes.")) == "Yes.<|im_end|>"
 
 
 @pytest.mark.parametrize("reply", ["Yes.", " spaced ", "two\nlines\n", "[AUDIO]"])

@@ -1,6 +1,8 @@
 """The thinkers of Qwen2.5-Omni and Qwen3-Omni: the part that hears and writes, without the talker."""
 
+import json
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -9,8 +11,33 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig
 
+from ..data.rows import reply_text
+from .chat import Chat
 from .family import Family, Features, pooled_frames
 from .modes import overriding
+
+SPEAKING_PROMPT = (
+    "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving auditory and "
+    "visual inputs, as well as generating text and speech."
+)
+"""The only system turn under which Qwen2.5-Omni's talker is made to speak."""
+
+
+class _Qwen25OmniChat(Chat):
+    """Prompts stay the stock template's, so that they match a server's. It says once that those do not suit speech."""
+
+    _has_warned = False
+
+    def _render_ids(self, messages_json: str) -> list[int]:
+        if not self._has_warned and reply_text(json.loads(messages_json)[:1]) != SPEAKING_PROMPT:
+            self._has_warned = True
+            warnings.warn(
+                "These prompts do not open with Qwen2.5-Omni's own system prompt, and it speaks only under that one. "
+                "For text replies this does not matter. If the model will speak, train and evaluate it with "
+                f'--system "{SPEAKING_PROMPT}", or give that to `load_speech_dataset` as `system`.',
+                stacklevel=1,
+            )
+        return super()._render_ids(messages_json)
 
 
 class _Thinker(Family):
@@ -28,6 +55,7 @@ class Qwen25Omni(_Thinker):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_omni", "qwen2_5_omni_thinker")
     architecture = "Qwen2_5OmniThinkerForConditionalGeneration"
     projector: ClassVar[tuple[str, ...]] = ("audio_tower.proj",)
+    chat_class = _Qwen25OmniChat
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformers import set_seed
+from transformers.utils import find_adapter_config_file
 
 from ...engine.tasks import accept_tasks
 from ...models import Family
+from ...models.dtypes import default_dtype
 from ...models.fingerprint import Fingerprint, fingerprint
 from ...models.loading import hub_options, keep_training_layout, load_family, load_model, stop_token_ids
 from ...models.tuning import Tuning
@@ -42,7 +44,9 @@ class Policy:
     @classmethod
     def load(cls, model: ModelLike, args: Any, processor: Any, quantization_config: Any, peft_config: Any) -> "Policy":
         set_seed(args.seed)
-        options, path = loading_options(args, args.model_init_kwargs), path_of(model)
+        given, path = args.model_init_kwargs or {}, path_of(model)
+        frozen = peft_config is not None or bool(path and find_adapter_config_file(path, **hub_options(given)))
+        options = loading_options(args, given, frozen)
         if quantization_config is not None:
             if path is None:
                 raise ValueError("`quantization_config` applies while a model loads, so pass `model` as a path.")
@@ -61,7 +65,7 @@ class Policy:
 
     def frozen_copy(self, args: Any) -> Any:
         """The model as it is now. ZeRO-3 has already sharded it, so there the copy comes from its checkpoint."""
-        options = {"dtype": self.model.dtype, **self.options}
+        options = {**self.options, "dtype": self.model.dtype}
         frozen = load_model(self.source, **options) if uses_zero3(args) else copy.deepcopy(self.model)
         accept_tasks(frozen)
         return frozen.requires_grad_(False).eval()
@@ -75,8 +79,10 @@ def uses_zero3(args: Any) -> bool:
     return args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
 
 
-def loading_options(args: Any, given: dict[str, Any] | None) -> dict[str, Any]:
+def loading_options(args: Any, given: dict[str, Any] | None, frozen: bool = True) -> dict[str, Any]:
+    """The keywords for loading a model in this run. `frozen` says that its own weights will not train."""
     options = {key: value for key, value in (given or {}).items() if value is not None or key == "device_map"}
+    options.setdefault("dtype", default_dtype(frozen, half_precision=args.bf16 and not args.use_cpu))
     if args.world_size > 1 or args.deepspeed_plugin is not None:
         options["device_map"] = None
     return options
