@@ -86,6 +86,8 @@ HELPERS = (
     "trl.generation.vllm_generation.VLLMGeneration",
     "trl.trainer.utils.FusedCausalLMOutput",
     "trl.trainer.utils.create_model_from_path",
+    "trl.trainer.utils.print_prompt_completions_sample",
+    "trl.trainer.utils.redact_secrets",
 )
 """Names that we import from below the libraries' public packages. A test holds the package's imports to this list."""
 

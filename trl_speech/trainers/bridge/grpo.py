@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -23,6 +24,7 @@ from ..rewarding import hearing, is_rewarded
 from . import compat
 from .base import Data, EvalData
 from .batch import Rollout, RolloutBatch, unpadded
+from .completions import Completion
 from .examples import Example, reward_rows
 from .metrics import common_conditions, conditions_of, flat_share, view_metrics
 from .policy import ModelLike, Policy
@@ -131,6 +133,19 @@ class GRPOBridge(RolloutTrainer, GRPOTrainer):
             logged.pop()
         logged.extend(advantages.tolist())
 
+    def _with_scores(self, entries: list[Completion]) -> list[Completion]:
+        """TRL keeps the scores of as many replies as a training batch has, which an evaluation batch may exceed."""
+        logs = self._logs
+        return [
+            replace(
+                entries[index],
+                rewards={name: values[index] for name, values in logs["rewards"].items()},
+                extra={name: values[index] for name, values in logs["extra"].items()},
+                advantage=logs["advantages"][index],
+            )
+            for index in range(-min(len(entries), len(logs["advantages"])), 0)
+        ]
+
     @property
     def _micro_batches_seen(self) -> int:
         return self._step
@@ -150,6 +165,7 @@ class GRPOBridge(RolloutTrainer, GRPOTrainer):
         return reward_rows([(rollout.example, rollout.group, rollout.view) for rollout in rollouts])
 
     def _generate_and_score_completions(self, inputs: RolloutBatch, *args: Any, **kwargs: Any) -> RolloutBatch:
+        self._logs["extra"].clear()  # a column that this batch lacks would show an earlier batch's values
         with keeping_trainable(self.model) if self.policy.tuning.adapted else nullcontext():
             batch = super()._generate_and_score_completions(inputs, *args, **kwargs)
         self._rewarded(batch)

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
+from accelerate.utils import gather_object
 from trl.models import unwrap_model_for_generation
 
 from ...answers.targets import cell_text
@@ -18,6 +19,7 @@ from ...models.tuning import has_dropout
 from . import compat
 from .batch import Rollout, RolloutBatch
 from .checkpoints import ResumableTrainer
+from .completions import Completion, Table, completions_of, playable
 from .examples import Example
 from .policy import Policy, uses_zero3
 from .vllm import VllmRollouts, check_vllm_options
@@ -54,6 +56,8 @@ class RolloutTrainer(ResumableTrainer):
             hidden |= {"use_vllm": False, "generation_kwargs": None}
         with super()._building(policy, args, *data, **hidden) as shared:
             yield shared
+        self.log_completions = False  # TRL's table cannot say what was heard, so ours takes its place
+        self._tables: dict[str, Table] = {}
         if served:
             self.use_vllm, self._last_loaded_step = True, -1
             tokenizer = self.family.processor.tokenizer
@@ -80,11 +84,32 @@ class RolloutTrainer(ResumableTrainer):
     def _prepare_inputs(self, generation_batch: Any, *args: Any, **kwargs: Any) -> RolloutBatch:
         batch = RolloutBatch(generation_batch)
         inputs = super()._prepare_inputs(batch, *args, **kwargs)
+        if batch.rollouts and self.args.log_completions:
+            self._tables[self._split] = self._table(batch)
         if not (batch.rollouts and self.model.training):
             return inputs
         # TRL has shuffled the new batch, which would scatter a prompt's completions. The sampler's order is random too.
         self._buffered_inputs = batch.split(len(self._buffered_inputs))
         return self._buffered_inputs[self._step % len(self._buffered_inputs)]
+
+    def _table(self, batch: RolloutBatch) -> Table:
+        chat, rate = self.family.chat, self.family.sampling_rate
+        texts = chat.tokenizer.batch_decode(batch["completion_ids"], skip_special_tokens=True)
+        replies = [chat.opened_reasoning(prompt.ids) + text for prompt, text in zip(batch.prompts, texts, strict=True)]
+        own = completions_of([(r.example, r.view, r.prompt) for r in batch.rollouts], replies)
+        tracked = self.accelerator.is_main_process and {"wandb", "trackio"} & set(self.args.report_to)
+        audio = playable(zip(own, batch.prompts, strict=True), rate) if tracked else {}
+        return Table(self._with_scores(gather_object(own)), audio, rate)
+
+    def _with_scores(self, entries: list[Completion]) -> list[Completion]:
+        """The latest batch's entries, with what the method made of each."""
+        return entries
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        super().log(*args, **kwargs)
+        tables, self._tables = self._tables, {}
+        for split, table in tables.items() if self.accelerator.is_main_process else ():
+            table.log("completions" if split == "train" else "eval_completions", self.state.global_step, self.args)
 
     def _generate_and_score_completions(self, inputs: RolloutBatch, *args: Any, **kwargs: Any) -> RolloutBatch:
         inputs.rollouts = self._read_batch(inputs.loaded, self._split, self._rollouts)
