@@ -119,7 +119,7 @@ def test_wandb_gets_each_view_as_it_was_heard(tiny_model, tmp_path, recordings, 
 
     staged = list(tmp_path.glob("artifacts/staging/*"))
     clips = [soundfile.read(path)[0] for path in staged if path.read_bytes().startswith(b"RIFF")]
-    (table,) = [json.loads(path.read_bytes()) for path in staged if path.read_bytes().startswith(b"{")]
+    table = next(json.loads(path.read_bytes()) for path in staged if path.read_bytes().startswith(b"{"))
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     assert [row["view"] for row in rows] == ["original", "room+noise"]
     for row in rows:

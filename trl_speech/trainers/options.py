@@ -36,6 +36,7 @@ class SpeechOptions:
         adopted: Any = copy.copy(args)
         if not isinstance(args, cls):
             adopted.__class__ = cls
+            adopted.model_init_kwargs = {"dtype": "float32", **(args.model_init_kwargs or {})}  # as TRL loads it
             for field in fields(cls):
                 if not hasattr(args, field.name):
                     setattr(adopted, field.name, plain.get(field.name, field.default))

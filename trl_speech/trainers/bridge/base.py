@@ -17,6 +17,7 @@ from ...engine.network import Network
 from ...engine.prompts import PromptReader
 from ...engine.tasks import accept_tasks
 from ...models import Family
+from ...models.dtypes import widen_trainable
 from ...models.lora import make_lean
 from ...models.modes import overriding
 from ...models.tuning import encoder_is_fixed
@@ -103,6 +104,9 @@ class SpeechTrainer(Trainer):
         compat.check_attributes(self.trl_parent, self)
         self.processing_class = self.callback_handler.processing_class = policy.family.processor
         policy.tuning.apply(self.model)
+        own_copies = self.is_fsdp_enabled or self.is_deepspeed_enabled  # these keep float32 copies of what trains
+        if policy.tuning.adapted and (args.bf16 or args.fp16) and not own_copies:
+            widen_trainable(self.model)
         self._encoder_is_fixed = encoder_is_fixed(self.model, self.family)
         accept_tasks(self.model)
         if not self._is_sharded:
