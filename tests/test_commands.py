@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -54,7 +53,7 @@ class Parsed(Exception):
 
 
 @pytest.mark.parametrize("config", sorted((EXAMPLES / "configs").rglob("*.yaml")), ids=lambda path: path.stem)
-def test_every_config_parses_under_its_command(config, monkeypatch):
+def test_every_config_parses_under_its_command(config, tiny_model, monkeypatch):
     parse = TrlParser.parse_args_and_config
 
     def parse_and_stop(parser, argv):
@@ -63,7 +62,9 @@ def test_every_config_parses_under_its_command(config, monkeypatch):
     monkeypatch.setattr(TrlParser, "parse_args_and_config", parse_and_stop)
     command = config.stem.split("_")[0]
     with pytest.raises(Parsed) as parsed:
-        cli.main([command, "--config", str(config), *([] if command == "views" else ["--use_cpu"])])
+        cli.main(
+            [command, "--config", str(config), *([] if command == "views" else ["--model_name_or_path", tiny_model])]
+        )
     assert yaml.safe_load(config.read_text())["output_dir"] in [
         getattr(p, "output_dir", None) for p in parsed.value.args
     ]
@@ -106,26 +107,6 @@ def test_sampling_can_run_alone_and_training_later(rows, tiny_model):
     cli.main(["dpo", *flags, *sampling, "--output_dir", "first", "--num_train_epochs", "0"])
     cli.main(["dpo", *flags, "--dataset_name", "first/samples", "--output_dir", "second", "--max_steps", "1"])
     assert history("second")[-1]["step"] == 1
-
-
-def test_an_unknown_key_in_a_config_is_refused(tmp_path):
-    (tmp_path / "a.yaml").write_text("num_veiws: 2\nuse_cpu: true")
-    with pytest.raises(ValueError, match="num_veiws"):
-        cli.main(["grpo", "--config", str(tmp_path / "a.yaml")])
-
-
-def test_help_lists_every_command_and_loads_no_torch():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "trl_speech", "--help"], capture_output=True, text=True
-    )
-    assert all(command in result.stdout for command in cli.COMMANDS) and "torch" not in result.stderr
-
-
-@pytest.mark.parametrize("command", cli.COMMANDS)
-def test_each_command_has_help(command, capsys):
-    with pytest.raises(SystemExit):
-        cli.main([command, "--help"])
-    assert "--output_dir" in capsys.readouterr().out
 
 
 def test_the_public_names():

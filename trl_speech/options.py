@@ -9,6 +9,15 @@ def option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
-def as_mapping(value: Any) -> dict[str, Any]:
+def as_mapping(value: Any, flag: str = "The option") -> dict[str, Any]:
     """A flag gives JSON text, and a YAML config gives the mapping itself."""
-    return json.loads(value) if isinstance(value, str) else value or {}
+    try:
+        mapping = json.loads(value) if isinstance(value, str) else value or {}
+    except ValueError:
+        mapping = None
+    if not isinstance(mapping, dict):  # the value is not repeated, since it may hold a key
+        raise ValueError(
+            f"{flag} must be a JSON object. In a shell, put single quotes around it and double quotes within it, as in "
+            """'{"name": "value"}'."""
+        )
+    return mapping

@@ -12,6 +12,7 @@ from trl_speech import load_speech_dataset
 from trl_speech.answers.choice import parse_choice
 from trl_speech.data.layouts import standard_row
 from trl_speech.data.rows import parse_row
+from trl_speech.data.splits import check_one_split
 from trl_speech.data.summary import Summary
 from trl_speech.data.tables import from_rows
 
@@ -147,7 +148,7 @@ def test_the_supervised_target_is_the_reference_or_else_the_solution(row, target
 def summarise(*rows, seconds=1800.0):
     summary = Summary()
     for row in map(standard_row, rows):
-        summary.add(row, parse_row(row), seconds)
+        summary.add(row, parse_row(row), lambda clip: seconds)
     return summary
 
 
@@ -173,9 +174,9 @@ def test_the_summary_counts_every_share_and_names_the_columns_left_out():
 
 def test_the_summary_refuses_a_mix_of_training_and_held_out_rows():
     summary = summarise(*({"audio": "a", "split": split} for split in ("train", "test")))
-    summary.check_one_split("all")
+    check_one_split(summary.splits, "all")
     with pytest.raises(ValueError, match="mixes training and held-out rows"):
-        summary.check_one_split("train")
+        check_one_split(summary.splits, "train")
 
 
 VALUES = st.recursive(

@@ -1,8 +1,12 @@
 """The `trl-speech` command. Each subcommand is a module with a `main(argv)`, imported only when it is called."""
 
 import argparse
+import difflib
 import sys
+from contextlib import nullcontext
 from importlib import import_module
+
+from .errors import TRACEBACK, reporting
 
 COMMANDS = {
     "demo": "train and evaluate a small model from nothing, on a CPU",
@@ -20,10 +24,23 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
+    """With no `argv`, this is the program, which reports an error in one line. Given `argv`, it raises the error."""
+    words = sys.argv[1:] if argv is None else argv
+    as_program = argv is None and TRACEBACK not in words
+    words = [word for word in words if word != TRACEBACK]
+    command = _command(words)
+    with reporting(f"trl-speech {command}") if as_program else nullcontext():
+        import_module(f".{command}", __name__).main(words[1:])
+
+
+def _command(words: list[str]) -> str:
+    """The command that the first word names. Without one, this prints the help or a refusal, and exits."""
     parser = argparse.ArgumentParser(prog="trl-speech", description="Post-train speech language models with TRL.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    command = parser.parse_args(argv[:1]).command
-    import_module(f".{command}", __name__).main(argv[1:])
+    if words and words[0] not in (*COMMANDS, "-h", "--help"):
+        close = difflib.get_close_matches(words[0], COMMANDS, n=1)
+        advice = f"Did you mean {close[0]}?" if close else f"Begin with one of: {', '.join(COMMANDS)}."
+        parser.exit(2, f"trl-speech: error: There is no command {words[0]!r}. {advice}\n")
+    return parser.parse_args(words[:1] or ["--help"]).command

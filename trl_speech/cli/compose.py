@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from trl import TrlParser
-
-from ..models.compose import compose_speech_model
 from ..options import option
+from .parser import Parser
 
 
 @dataclass
@@ -18,7 +16,9 @@ class ComposeArguments:
 
 
 def main(argv: list[str]) -> None:
-    (args,) = TrlParser(ComposeArguments, prog="trl-speech compose").parse_args_and_config(argv)
+    (args,) = Parser("compose", ComposeArguments).parse_args_and_config(argv)
+    from ..models.compose import compose_speech_model
+
     compose_speech_model(
         args.encoder, args.decoder, args.output_dir, seed=args.seed, decoder_layers=args.decoder_layers
     )

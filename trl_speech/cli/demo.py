@@ -9,10 +9,10 @@ import rich
 import transformers
 from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
-from trl import TrlParser
 
 from ..demo.run import Budget, Outcome, run_demo
 from ..options import option
+from .parser import Parser
 
 
 @dataclass
@@ -22,7 +22,7 @@ class DemoArguments:
 
 
 def main(argv: list[str]) -> None:
-    (args,) = TrlParser(DemoArguments, prog="trl-speech demo").parse_args_and_config(argv)
+    (args,) = Parser("demo", DemoArguments).parse_args_and_config(argv)
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

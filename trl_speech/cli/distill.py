@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from ..trainers.configs import CrossAcousticDistillationConfig
-from ..trainers.distillation import CrossAcousticDistillationTrainer
 from .training import DataArguments, parse, train
 
 
 def main(argv: list[str]) -> None:
-    distil(CrossAcousticDistillationTrainer, *parse("distill", argv, CrossAcousticDistillationConfig))
+    data, model, args = parse("distill", argv)
+    from ..trainers.distillation import CrossAcousticDistillationTrainer
+
+    distil(CrossAcousticDistillationTrainer, data, model, args)
 
 
 def distil(trainer_class: Any, data: DataArguments, model: Any, args: Any) -> None:

@@ -1,15 +1,15 @@
 """`trl-speech dpo`: DPO on a dataset's own pairs or, with `--reward_funcs`, Group-DPO on pairs that it samples."""
 
-from ..trainers.configs import SpeechDPOConfig
-from ..trainers.dpo import SpeechDPOTrainer
-from ..trainers.offline import group_preferences
-from .sampled import SamplingArguments
-from .training import parse, train
+from .training import SamplingArguments, parse, train
 
 
 def main(argv: list[str]) -> None:
-    data, model, args, sampling = parse("dpo", argv, SpeechDPOConfig, SamplingArguments)
+    data, model, args, sampling = parse("dpo", argv, SamplingArguments)
+    from ..trainers.dpo import SpeechDPOTrainer
+    from ..trainers.offline import group_preferences
+    from .sampled import sample
+
     pairs = (
-        sampling.sample(group_preferences, "verifiable_reward", data, model, args) if sampling.reward_funcs else None
+        sample(sampling, group_preferences, "verifiable_reward", data, model, args) if sampling.reward_funcs else None
     )
     train(SpeechDPOTrainer, data, model, args, pairs)

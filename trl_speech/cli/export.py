@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from trl import TrlParser
-
-from ..models.export import export_model
 from ..options import option
+from .parser import Parser
 
 
 @dataclass
@@ -26,7 +24,9 @@ class ExportArguments:
 
 
 def main(argv: list[str]) -> None:
-    (args,) = TrlParser(ExportArguments, prog="trl-speech export").parse_args_and_config(argv)
+    (args,) = Parser("export", ExportArguments).parse_args_and_config(argv)
+    from ..models.export import export_model
+
     folder = export_model(
         args.model_name_or_path,
         args.output_dir,

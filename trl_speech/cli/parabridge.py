@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.scaffolds import CUE_CARRIERS
-from ..trainers.configs import ParaBridgeConfig
-from ..trainers.parabridge import ParaBridgeTrainer
 from .distill import distil
 from .training import DataArguments, parse
 
@@ -19,4 +17,7 @@ class CuedData(DataArguments):
 
 
 def main(argv: list[str]) -> None:
-    distil(ParaBridgeTrainer, *parse("parabridge", argv, ParaBridgeConfig, data_class=CuedData))
+    data, model, args = parse("parabridge", argv, data_class=CuedData)
+    from ..trainers.parabridge import ParaBridgeTrainer
+
+    distil(ParaBridgeTrainer, data, model, args)

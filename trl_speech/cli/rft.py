@@ -4,11 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..options import option
-from ..trainers.configs import SpeechSFTConfig
-from ..trainers.offline import rejection_sample
-from ..trainers.sft import SpeechSFTTrainer
-from .sampled import SamplingArguments
-from .training import parse, train
+from .training import SamplingArguments, parse, train
 
 
 @dataclass
@@ -18,6 +14,10 @@ class RFTArguments(SamplingArguments):
 
 
 def main(argv: list[str]) -> None:
-    data, model, args, rft = parse("rft", argv, SpeechSFTConfig, RFTArguments)
+    data, model, args, rft = parse("rft", argv, RFTArguments)
+    from ..trainers.offline import rejection_sample
+    from ..trainers.sft import SpeechSFTTrainer
+    from .sampled import sample
+
     build = partial(rejection_sample, threshold=rft.threshold, scaffold=rft.scaffold)
-    train(SpeechSFTTrainer, data, model, args, rft.sample(build, "awareness_reward", data, model, args))
+    train(SpeechSFTTrainer, data, model, args, sample(rft, build, "awareness_reward", data, model, args))

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,9 @@ from datasets import Dataset
 from ..data.datasets import load_speech_dataset
 from ..engine import Responder
 from ..files import replace_text
-from ..options import option
 from ..trainers.bridge.checks import portable
 from ..trainers.bridge.folder import SAMPLES, check_free, locked
-from .training import DataArguments, RewardArguments, training_data
+from .training import DataArguments, SamplingArguments, training_data
 
 _RECIPE = "sampled_from.json"
 _DECISIVE_FLAGS = (
@@ -28,58 +26,52 @@ _DECISIVE_FLAGS = (
 )
 
 
-@dataclass
-class SamplingArguments(RewardArguments):
-    reward_weights: list[float] | None = option(None, "One for each reward.")
-    num_generations: int = option(16, "Replies drawn for each row.")
-    sampled_views: int = option(4, "How many of a row's views they are spread over.")
-    max_completion_length: int = option(512, "The longest reply, in tokens.")
-    temperature: float = option(1.0, "The sampling temperature.")
-    sampling_batch_size: int = option(4, "Rows sampled together.")
-
-    def sample(self, build: Callable[..., Any], default_reward: str, data: DataArguments, model: Any, args: Any) -> Any:
-        """The training rows that `build` makes. They are saved in the output folder, where a resumed run finds them."""
-        output, dataset = Path(args.output_dir), training_data(data, args)
-        if not isinstance(dataset, Dataset):
-            raise ValueError("Sampling ahead of training cannot take a stream. Leave out --dataset_streaming.")
-        folder, recipe = output / SAMPLES, self._recipe(dataset, args.seed)
-        if args.resume_from_checkpoint and folder.is_dir():
-            _check_made_by(folder, recipe)
-            return load_speech_dataset(folder)
-        if args.world_size > 1:
-            raise ValueError(
-                "Sampling runs in one process. Run this command alone with --num_train_epochs 0, then launch "
-                f"`trl-speech dpo` or `trl-speech sft` on many with --dataset_name {folder} and no reward flags."
-            )
-        with locked(output):
-            if not args.resume_from_checkpoint:
-                check_free(output, args.overwrite_output_dir)  # now, and not after hours of sampling
-            rewards, weights = self.resolve(default_reward, self.reward_weights)
-            options = {name: value for name, value in args.model_init_kwargs.items() if value is not None}
-            sampled = build(
-                Responder(model.model_name_or_path, truncate_audio=args.truncate_audio, **options),
-                dataset,
-                rewards,
-                weights,
-                num_generations=self.num_generations,
-                num_views=self.sampled_views,
-                max_completion_length=self.max_completion_length,
-                temperature=self.temperature,
-                batch_size=self.sampling_batch_size,
-                seed=args.seed,
-                skip_bad_rows=args.skip_bad_rows,
-            )
-            _save(sampled, recipe, folder)
-        print(f"{len(dataset)} rows gave {len(sampled)} to train on, saved in {folder}")
+def sample(
+    flags: SamplingArguments, build: Callable[..., Any], default_reward: str, data: DataArguments, model: Any, args: Any
+) -> Any:
+    """The training rows that `build` makes. They are saved in the output folder, where a resumed run finds them."""
+    output, dataset = Path(args.output_dir), training_data(data, args)
+    if not isinstance(dataset, Dataset):
+        raise ValueError("Sampling ahead of training cannot take a stream. Leave out --dataset_streaming.")
+    folder, recipe = output / SAMPLES, _recipe(flags, dataset, args.seed)
+    if args.resume_from_checkpoint and folder.is_dir():
+        _check_made_by(folder, recipe)
         return load_speech_dataset(folder)
+    if args.world_size > 1:
+        raise ValueError(
+            "Sampling runs in one process. Run this command alone with --num_train_epochs 0, then launch "
+            f"`trl-speech dpo` or `trl-speech sft` on many with --dataset_name {folder} and no reward flags."
+        )
+    with locked(output):
+        if not args.resume_from_checkpoint:
+            check_free(output, args.overwrite_output_dir)  # now, and not after hours of sampling
+        rewards, weights = flags.resolve(default_reward, flags.reward_weights)
+        options = {name: value for name, value in args.model_init_kwargs.items() if value is not None}
+        sampled = build(
+            Responder(model.model_name_or_path, truncate_audio=args.truncate_audio, **options),
+            dataset,
+            rewards,
+            weights,
+            num_generations=flags.num_generations,
+            num_views=flags.sampled_views,
+            max_completion_length=flags.max_completion_length,
+            temperature=flags.temperature,
+            batch_size=flags.sampling_batch_size,
+            seed=args.seed,
+            skip_bad_rows=args.skip_bad_rows,
+        )
+        _save(sampled, recipe, folder)
+    print(f"{len(dataset)} rows gave {len(sampled)} to train on, saved in {folder}")
+    return load_speech_dataset(folder)
 
-    def _recipe(self, dataset: Dataset, seed: int) -> dict[str, Any]:
-        """What decides the samples. The checkpoints' own record covers the model's weights."""
-        digest, contents = xxhash.xxh3_128(), cache(_file_hash)
-        for row in dataset:
-            digest.update(ascii(portable(row, contents)).encode())
-        flags = {name: getattr(self, name, None) for name in _DECISIVE_FLAGS}
-        return {"dataset": digest.hexdigest(), "seed": seed, **flags}
+
+def _recipe(flags: SamplingArguments, dataset: Dataset, seed: int) -> dict[str, Any]:
+    """What decides the samples. The checkpoints' own record covers the model's weights."""
+    digest, contents = xxhash.xxh3_128(), cache(_file_hash)
+    for row in dataset:
+        digest.update(ascii(portable(row, contents)).encode())
+    decisive = {name: getattr(flags, name, None) for name in _DECISIVE_FLAGS}
+    return {"dataset": digest.hexdigest(), "seed": seed, **decisive}
 
 
 def _file_hash(path: str) -> str:

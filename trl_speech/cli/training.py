@@ -1,23 +1,43 @@
-"""What the training commands share: their flags, and the steps from flags to a saved model."""
+"""What the training commands share: their flags, and the steps from flags to a saved model.
 
-from dataclasses import dataclass
+A training command imports torch and `datasets` only once its flags are parsed, so that `--help` answers at once.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Any
 
-from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
+from trl import ModelConfig, ScriptArguments
 
-from ..data.datasets import load_speech_dataset, load_test_split
-from ..data.grouping import group_views
-from ..data.splits import is_held_out, split_name
 from ..judge import JudgeArguments
-from ..options import option
+from ..options import as_mapping, option
 from ..rewards import resolve_rewards
 from ..rewards.embedding import DEFAULT_MODEL
-from ..views.augment import augment_views
+from ..trainers import options
+from . import COMMANDS
+from .models import FamilyArguments
+from .parser import Parser
 from .reading import ReadingArguments
+
+# Each command's own options, and the name of the config that joins them to TRL's.
+_CONFIGS = {
+    "sft": (options.SFTOptions, "SpeechSFTConfig"),
+    "rft": (options.SFTOptions, "SpeechSFTConfig"),
+    "dpo": (options.DPOOptions, "SpeechDPOConfig"),
+    "grpo": (options.GRPOOptions, "CrossAcousticGRPOConfig"),
+    "distill": (options.DistillationOptions, "CrossAcousticDistillationConfig"),
+    "parabridge": (options.ParaBridgeOptions, "ParaBridgeConfig"),
+}
+_USAGE = "--model_name_or_path MODEL --dataset_name DATA --output_dir DIR [options]"
+_HELP_ALL = "--help_all"
+_TRL_FLAGS = (
+    "Every flag of TRL's works too, such as --use_peft, --lora_target_modules, --dtype, --learning_rate, --max_steps, "
+    f"--per_device_train_batch_size and --resume_from_checkpoint. {_HELP_ALL} lists them all."
+)
 
 
 @dataclass
 class DataArguments(ReadingArguments, ScriptArguments):
+    dataset_name: str | None = option(None, "A manifest, a folder or a Hub id.")
     dataset_train_split: str | None = option(None, "The split to train on. By default `train`, or the only one.")
     dataset_test_split: str | None = option(None, "The split to evaluate on. By default `test`, else `validation`.")
     eval_dataset_name: str | None = option(None, "The evaluation data, if it is not a split of `dataset_name`.")
@@ -26,11 +46,13 @@ class DataArguments(ReadingArguments, ScriptArguments):
     )
     augment_views: int | None = option(None, "Give each row this many views, by changing the sound of its recordings.")
 
-    def load(self, name: str | None, split: str | None, args: Any, held_out: bool = False) -> Any:
+    def load(self, name: str | None, split: str | None, args: Any, **reading: Any) -> Any:
+        from ..data.datasets import group_views, load_speech_dataset
+        from ..views.augment import augment_views
+
         if name is None:
             raise ValueError("Give --dataset_name: a manifest, a folder or a Hub id.")
-        load: Any = load_test_split if held_out else load_speech_dataset
-        dataset = load(name, split=split, streaming=self.dataset_streaming, **self.reading())
+        dataset = load_speech_dataset(name, split=split, streaming=self.dataset_streaming, **self.reading() | reading)
         if self.group_views_by:
             dataset = group_views(dataset, by=self.group_views_by)
         if not self.augment_views:
@@ -44,6 +66,8 @@ class DataArguments(ReadingArguments, ScriptArguments):
 
 @dataclass
 class RewardArguments(JudgeArguments):
+    _argument_group_name = "the rewards"
+
     reward_funcs: list[str] | None = option(
         None, "Our rewards' or TRL's names, dotted import paths, or `virba` for the paper's four."
     )
@@ -55,16 +79,38 @@ class RewardArguments(JudgeArguments):
         return resolve_rewards(names, self.build(), weights, self.comet_model, self.embedding_model)
 
 
-def parse(
-    command: str, argv: list[str], config_class: type, *extra: type, data_class: type = DataArguments
-) -> tuple[Any, ...]:
+@dataclass
+class SamplingArguments(RewardArguments):
+    reward_weights: list[float] | None = option(None, "One for each reward.")
+    num_generations: int = option(16, "Replies drawn for each row.")
+    sampled_views: int = option(4, "How many of a row's views they are spread over.")
+    max_completion_length: int = option(512, "The longest reply, in tokens.")
+    temperature: float = option(1.0, "The sampling temperature.")
+    sampling_batch_size: int = option(4, "Rows sampled together.")
+
+
+def parse(command: str, argv: list[str], *extra: type, data_class: type = DataArguments) -> tuple[Any, ...]:
     """The data flags, the model flags, the trainer's config, and then each of `extra`."""
-    parser = TrlParser((data_class, ModelConfig, config_class, *extra), prog=f"trl-speech {command}")
-    data, model, args, *rest = parser.parse_args_and_config(argv)
+    own, config_name = _CONFIGS[command]
+    about: dict[str, Any] = {"usage": _USAGE, "description": f"{COMMANDS[command][0].upper()}{COMMANDS[command][1:]}."}
+    if "--help" in argv or "-h" in argv:
+        Parser(command, own, data_class, *extra, FamilyArguments, epilog=_TRL_FLAGS, **about).parse_args(["--help"])
+    import torch
+
+    from ..trainers import configs
+
+    parser = Parser(command, FamilyArguments, data_class, ModelConfig, getattr(configs, config_name), *extra, **about)
+    parser.add_argument(_HELP_ALL, "--help-all", action="help", help="Show this list, which has TRL's flags too.")
+    parser.set_defaults(dtype=None)  # the trainer chooses
+    if not torch.accelerator.is_available():
+        parser.set_defaults(use_cpu=True, bf16=False)
+    family, data, model, args, *rest = parser.parse_args_and_config(argv)
     if model.model_name_or_path is None or data.dataset_name is None:
         parser.error("--model_name_or_path and --dataset_name are required.")
     flags = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
-    args.model_init_kwargs = {**flags, **(args.model_init_kwargs or {})}
+    args.model_init_kwargs = {**flags, **family.loading(), **as_mapping(args.model_init_kwargs, "--model_init_kwargs")}
+    resume = args.resume_from_checkpoint
+    args.resume_from_checkpoint = {"true": True, "false": None}.get(str(resume).lower(), resume)
     return data, model, args, *rest
 
 
@@ -73,30 +119,41 @@ def training_data(data: DataArguments, args: Any) -> Any:
 
 
 def evaluation_data(data: DataArguments, args: Any) -> Any:
+    from ..data.splits import is_held_out, split_name
+
     if data.eval_dataset_name:
-        return data.load(data.eval_dataset_name, None, args, held_out=True)
+        return data.load(data.eval_dataset_name, None, args, held_out=True, test_share=None)
     dataset = data.load(data.dataset_name, data.dataset_test_split, args, held_out=True)
     if not data.dataset_test_split and not is_held_out(split_name(dataset)):
         raise ValueError(
             f"{data.dataset_name} has no held-out split, so evaluation would score the training rows. Give "
-            "--eval_dataset_name or --dataset_test_split."
+            "--test_share, --eval_dataset_name or --dataset_test_split."
         )
     return dataset
 
 
 def train(trainer_class: Any, data: DataArguments, model: Any, args: Any, dataset: Any = None, **kwargs: Any) -> None:
+    from transformers import ProgressCallback
+    from trl import get_peft_config, get_quantization_config
+
     eval_dataset = None if args.eval_strategy == "no" else evaluation_data(data, args)
+    compute_dtype = "bfloat16" if args.bf16 else "float32"
     trainer = trainer_class(
         model=model.model_name_or_path,
         args=args,
         train_dataset=training_data(data, args) if dataset is None else dataset,
         eval_dataset=eval_dataset,
         peft_config=get_peft_config(model),
-        quantization_config=get_quantization_config(model),
+        quantization_config=get_quantization_config(replace(model, dtype=model.dtype or compute_dtype)),
         **kwargs,
     )
-    resume = args.resume_from_checkpoint
-    trainer.train(resume_from_checkpoint=True if str(resume).lower() == "true" else resume)
+    if args.use_cpu and args.log_level not in ("error", "critical"):  # on a rented machine, that may be a broken driver
+        trainer.accelerator.print("Training on the CPU, with no GPU.")
+    try:
+        trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    finally:  # an error would otherwise be written on the progress bar's line
+        if (bar := getattr(trainer.pop_callback(ProgressCallback), "training_bar", None)) is not None:
+            bar.close()
     trainer.create_model_card()
     trainer.save_model(args.output_dir)
     trainer.save_state()

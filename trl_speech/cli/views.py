@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from datasets import Dataset, IterableDataset
-from trl import TrlParser
 
 from ..acoustics import AcousticRanges
 from ..connection import TTS_KEY
@@ -18,11 +17,12 @@ from ..views.server import ServerVoice
 from ..views.settings import ViewSettings
 from ..views.store import build_folder
 from ..views.synthesize import write_views
-from .reading import ReadingArguments
+from .parser import Parser
+from .reading import RowArguments
 
 
 @dataclass(kw_only=True)
-class ViewsArguments(ReadingArguments):
+class ViewsArguments(RowArguments):
     output_dir: str = field(metadata={"help": "A new or empty folder, or one with a build to resume."})
     dataset_name: str | None = option(None, "A manifest, a folder, a Hub id, or a .txt of one instruction a line.")
     dataset_train_split: str | None = option(None, "The split to read. By default train, or the only one.")
@@ -47,7 +47,7 @@ class ViewsArguments(ReadingArguments):
 
 
 def main(argv: list[str]) -> None:
-    parser = TrlParser((ViewsArguments, ViewSettings, JudgeArguments), prog="trl-speech views")
+    parser = Parser("views", ViewsArguments, ViewSettings, JudgeArguments)
     args, settings, judge_args = parser.parse_args_and_config(argv)
     if bool(args.dataset_name) == bool(args.topics):
         parser.error("give either --dataset_name or --topics")
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> None:
         parser.error("give --tts_base_url and --tts_model together")
     if args.topics and (args.columns or args.prompt or args.system):
         parser.error("--columns, --prompt and --system are for --dataset_name. With --topics, give them when you train")
-    ranges = as_mapping(args.ranges)
+    ranges = as_mapping(args.ranges, "--ranges")
     if unknown := set(ranges) - {setting.name for setting in fields(AcousticRanges)}:
         parser.error(f"--ranges has no setting {sorted(unknown)}; choose from {list(asdict(AcousticRanges()))}")
 
@@ -110,7 +110,7 @@ def _voices(args: ViewsArguments) -> list[Any] | None:
     names: list[str | None] = [*args.voices] if args.voices else [None]
     options: dict[str, Any] = {
         "styles": args.tts_styles or (),
-        "extra_body": as_mapping(args.tts_extra_body),
+        "extra_body": as_mapping(args.tts_extra_body, "--tts_extra_body"),
         "send_seed": args.tts_send_seed,
         "api_key_env": args.tts_api_key_env,
     }

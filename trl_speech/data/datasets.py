@@ -11,12 +11,13 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset, ReadInstruction, load_dataset, load_from_disk
 
-from .folders import Found, find_split
+from .folders import Found, audio_files, find_split
 from .grouping import group_views
+from .holdout import hold_out
 from .layouts.files import MANIFEST_SUFFIXES, read_rows
 from .manifests import TEXT_SUFFIXES, check_manifest_size, read_records
 from .reading import Reading
-from .splits import ALL, is_split_word, keep_split, matching, split_name, wanted_splits
+from .splits import ALL, is_held_out, is_split_word, keep_split, matching, split_name, wanted_splits
 from .standard import read_dataset
 from .tables import from_rows, undecoded, with_split
 from .templates import Template
@@ -37,6 +38,9 @@ def load_speech_dataset(
     columns: Mapping[str, str | None] | None = None,
     prompt: str | None = None,
     system: str | None = None,
+    unlabelled: bool = False,
+    test_share: float | None = None,
+    held_out: bool = False,
 ) -> Dataset | IterableDataset:
     """Load one split of a speech dataset, in our columns. No audio is opened.
 
@@ -51,18 +55,26 @@ def load_speech_dataset(
         columns: your columns' names, and ours for them, as in `{"wav": "audio"}`. None drops a column.
         prompt: what every row asks. It may name columns, as in `"<audio>{question}"`.
         system: the system turn of every row that has none.
+        unlabelled: read a folder as its recordings alone. Subfolders are then no classes or splits, and no file beside
+            the recordings is read.
+        test_share: if there is no held-out split, make one, named `test`, of about this share of the recordings.
+        held_out: by default, prefer a held-out split to `train`.
     """
-    return _load(source, _request(split, name, audio_root, streaming, columns, prompt, system))
+    reading = Reading(columns or {}, None if prompt is None else Template(prompt), system)
+    request = _Request(str(split) if split else None, name, _root(audio_root), reading, streaming, held_out, unlabelled)
+    return _load_share(source, request, test_share) if test_share else _load(source, request)
 
 
 def load_test_split(source: Source, split: str | None = None, **options: Any) -> Dataset | IterableDataset:
     """`load_speech_dataset`, except that by default a held-out split comes before `train`."""
-    return _load(source, replace(_request(split, **options), held_out=True))
+    return load_speech_dataset(source, split=split, held_out=True, **options)
 
 
-def load_published(source: Source, **options: Any) -> Dataset | IterableDataset:
+def load_published(
+    source: Source, split: str | None = None, name: str | None = None, audio_root: Source | None = None
+) -> Dataset | IterableDataset:
     """`load_speech_dataset` without the layouts' adapters, for callers that know what the columns mean."""
-    return _load(source, replace(_request(**options), reading=Reading(adapt=False)))
+    return _load(source, _Request(split, name, _root(audio_root), Reading(adapt=False)))
 
 
 @dataclass(frozen=True)
@@ -70,33 +82,40 @@ class _Request:
     split: str | None
     name: str | None
     root: str | None
-    streaming: bool
     reading: Reading
+    streaming: bool = False
     held_out: bool = False
+    unlabelled: bool = False
 
 
-def _request(
-    split: str | None = None,
-    name: str | None = None,
-    audio_root: Source | None = None,
-    streaming: bool = False,
-    columns: Mapping[str, str | None] | None = None,
-    prompt: str | None = None,
-    system: str | None = None,
-) -> _Request:
+def _root(audio_root: Source | None) -> str | None:
     root = None if audio_root is None else os.path.abspath(os.path.expanduser(audio_root))
     if root and not os.path.isdir(root):
         raise FileNotFoundError(f"`audio_root` is {root}, which is not a folder.")
-    reading = Reading(columns or {}, None if prompt is None else Template(prompt), system)
-    return _Request(str(split) if split else None, name, root, streaming, reading)
+    return root
+
+
+def _load_share(source: Source, request: _Request, share: float) -> Dataset | IterableDataset:
+    """The dataset's own split if it has a held-out one, and else one side of a division of its rows."""
+    whole = _load(source, replace(request, split=None, held_out=True))
+    if is_held_out(split_name(whole)):
+        return whole if request.held_out and not request.split else _load(source, request)
+    if request.split not in (None, "train", "test"):
+        raise ValueError(f"`test_share` makes the splits `train` and `test`, so there is no `{request.split}`.")
+    if request.streaming:
+        raise ValueError("`test_share` has to see every row first, so it cannot divide a stream.")
+    return hold_out(whole, share, test=request.split == "test" if request.split else request.held_out)
 
 
 def _load(source: Source, request: _Request) -> Dataset | IterableDataset:
     path, split = Path(os.path.abspath(os.path.expanduser(source))), request.split
+    if request.unlabelled and not path.is_dir():
+        raise ValueError(f"`unlabelled` is for a folder of recordings, and {path} is not a folder.")
     if not path.exists():
         hub_id = os.fspath(source)
         suffixes = (*MANIFEST_SUFFIXES, ".txt", ".scp")
-        if suffix_of(path) in suffixes or hub_id.count("/") > 1 or hub_id.startswith(("/", ".", "~")):
+        is_path = hub_id.count("/") > 1 or hub_id.startswith(("/", ".", "~")) or hub_id.endswith("/")
+        if is_path or suffix_of(path) in suffixes:
             raise FileNotFoundError(f"{path} does not exist. Give a manifest, a folder or a Hub id.")
         if split and (split == ALL or "+" in split):
             whole = load_dataset(hub_id, request.name, split=split, streaming=request.streaming)
@@ -146,7 +165,10 @@ def _read(dataset: Any, request: _Request, where: str, folder: Path | None) -> D
 
 
 def _load_local(path: Path, request: _Request) -> Dataset | IterableDataset:
-    found = find_split(path, request.split, request.held_out) if path.is_dir() else Found([path], stem_of(path))
+    if path.is_dir() and not request.unlabelled:
+        found = find_split(path, request.split, request.held_out)
+    else:
+        found = Found([path], "" if request.unlabelled else stem_of(path))
     first = found.paths[0]
     if suffix_of(first) == ".parquet":
         dataset = _read(_load_parquet(found.paths, request.streaming), request, str(first), first.parent)
@@ -178,7 +200,10 @@ def _load_rows(found: Found, request: _Request, whole_folder: bool) -> Dataset |
 
 def _rows(paths: list[Path], request: _Request, whole_folder: bool) -> Iterator[Mapping[str, Any]]:
     for path in paths:
-        if request.reading.adapt or path.is_dir():
+        written: Iterator[Mapping[str, Any]]
+        if request.unlabelled:
+            written = ({"audio": str(file)} for file in audio_files(path))
+        elif request.reading.adapt or path.is_dir():
             written = read_rows(path, request.root, request.reading.columns, whole_folder)
         else:
             written = read_records(path)

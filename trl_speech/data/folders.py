@@ -11,9 +11,12 @@ from .layouts.kaldi import is_kaldi_folder
 from .layouts.llama_factory import INFO
 from .layouts.recordings import holds_recordings, recordings_under, visible
 from .layouts.webdataset import SHARD_SUFFIXES
+from .manifests import TEXT_SUFFIXES
 from .splits import ALL, is_held_out, is_split_word, is_training, matching, split_words, wanted_splits
 from .text import open_text, stem_of, suffix_of
 
+REPLY_KEY = "request_hash"
+"""The field that marks a line of `generate`'s output. Such a file may be written among the recordings."""
 _PADDED_NUMBER = re.compile(r"[-_.]?(0\d{2,}|\d{5,}).*")
 _ANY_NUMBER = re.compile(r"[-_.]\d.*|\d+$")
 
@@ -34,7 +37,7 @@ def find_split(folder: Path, split: str | None, held_out: bool = False) -> Found
     entries = visible(folder)
     files, folders = _manifests(entries), [entry for entry in entries if entry.is_dir()]
     parts = _split_folders(folders, split)
-    general = [file for file in files if stem_of(file).lower() in ("manifest", "metadata")]
+    general = list(filter(_is_general, files))
     likely = [file for file in files if suffix_of(file) != ".json"] or files  # beside others, a .json is settings
     unnamed = general or (likely if _is_one(likely) and not split_words(stem_of(likely[0])) else [])
     for wanted in wanted_splits(split, held_out):
@@ -64,6 +67,13 @@ def audio_files(folder: Path) -> list[Path]:
     return list(recordings_under(folder))
 
 
+def is_only_recordings(folder: Path) -> bool:
+    """Whether the folder has recordings, and no manifest of them."""
+    if not holds_recordings(folder):
+        return False
+    return all(path.is_dir() and not is_kaldi_folder(path) for path in find_split(folder, None, held_out=True).paths)
+
+
 def _refuse_unfinished(folder: Path) -> None:
     """Refuse a folder of views, or a part of one, whose build has not ended. Its clips have no manifest yet."""
     for root in (folder, *folder.parents):
@@ -77,6 +87,8 @@ def _refuse_unfinished(folder: Path) -> None:
 def _manifests(entries: list[Path]) -> list[Path]:
     files = [each for each in entries if suffix_of(each) in MANIFEST_SUFFIXES and each.is_file() and each.name != INFO]
     files = [file for file in files if suffix_of(file) != ".json" or _holds_rows(file)]
+    if (own := [file for file in files if not _is_stray(file)]) != files and holds_recordings(files[0].parent):
+        files = own
     # Lhotse keeps several manifests of each split. Its cuts are the most finished, and then its supervisions.
     for kind in ("cuts", "supervisions"):
         if own := [file for file in files if suffix_of(file) in (".json", ".jsonl") and _has_word(file, kind)]:
@@ -100,6 +112,20 @@ def _holds_rows(file: Path) -> bool:
         names_recordings = any(f'{suffix}"' in start.lower() for suffix in AUDIO_SUFFIXES)
         return names_recordings or any(map(has_meaning, keys)) or is_split_word(_shard_name(file))
     return any(standard_name(key) in (*KNOWN_COLUMNS, "audio_filepath", "audio_path") for key in keys)
+
+
+def _is_stray(file: Path) -> bool:
+    """Whether a table cannot be the manifest of recordings: it names none, or it holds `generate`'s replies."""
+    if suffix_of(file) not in TEXT_SUFFIXES or split_words(stem_of(file)) or _is_general(file):
+        return False
+    with open_text(file) as text:
+        start = text.read(2**16).lower()
+    first = re.findall(r"\w+", start.partition("\n")[0] if suffix_of(file) in (".csv", ".tsv") else start)
+    return REPLY_KEY in first or not (any(map(has_meaning, first)) or any(end in start for end in AUDIO_SUFFIXES))
+
+
+def _is_general(file: Path) -> bool:
+    return stem_of(file).lower() in ("manifest", "metadata")
 
 
 def _split_folders(folders: list[Path], split: str | None) -> list[Path]:

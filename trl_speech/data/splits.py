@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -53,6 +53,16 @@ def is_split_word(name: str) -> bool:
     """Whether the whole name is a split's, as `Test` and `dev-clean` are and `test_tone` is not."""
     bare = re.sub(r"([-_ ]?set|-(clean|other)(-\d+)?)$", "", name.lower())
     return re.sub("[-_ ]", "", bare) in _KIND_OF
+
+
+def check_one_split(counts: Mapping[str, int], split: str | None = None) -> None:
+    """Refuse a mix of training and held-out rows, unless `split` is `all`. `counts` are of their `split` column."""
+    if split != ALL and any(map(is_training, counts)) and any(map(is_held_out, counts)):
+        held = ", ".join(f"{name} ({count:,} row{'s' * (count != 1)})" for name, count in counts.items())
+        raise ValueError(
+            f"The dataset mixes training and held-out rows: its `split` column holds {held}. Filter it to one split, "
+            "or remove the column to use them all."
+        )
 
 
 def wanted_splits(split: str | None, held_out: bool) -> list[str]:

@@ -1,15 +1,15 @@
 """What was understood of a dataset, gathered row by row and printed before any time is spent on it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..answers.targets import read_target
+from .clips import Clip, clip_seconds
 from .columns import KNOWN_COLUMNS, clips_in, plain_name
 from .layouts import THEIR_COLUMNS
 from .rows import SpeechRow
-from .splits import ALL, is_held_out, is_training
 
 _OURS = KNOWN_COLUMNS - {"file_name"} | {"id", "view_id", "list_choices"}
 _BOOKKEEPING = ("view_params", "format_version")
@@ -31,8 +31,15 @@ class Summary:
     splits: Counter[str] = field(default_factory=Counter)
     columns: dict[str, bool] = field(default_factory=dict)
 
-    def add(self, columns: Mapping[str, Any], row: SpeechRow, seconds: float | None) -> None:
-        """Count a row. `seconds` is the length of all its clips, or None if only decoding can tell."""
+    def add(
+        self, columns: Mapping[str, Any], row: SpeechRow, measure: Callable[[Clip], float | None] = clip_seconds
+    ) -> None:
+        """Count a row. `measure` gives a clip's seconds, or None if only decoding can tell."""
+        try:
+            lengths = [measure(clip) for clip in {id(clip): clip for view in row.views for clip in view}.values()]
+        except ValueError as error:
+            raise ValueError(f"{row.label}: {error}") from error
+        seconds = None if None in lengths else sum(filter(None, lengths))
         self.rows += 1
         self.seconds += seconds or 0.0
         self.unmeasured += seconds is None and row.has_audio
@@ -54,14 +61,6 @@ class Summary:
         for name, value in vars(other).items():
             mine = getattr(self, name)
             setattr(self, name, mine | value if name == "columns" else mine + value)
-
-    def check_one_split(self, split: str | None = None) -> None:
-        """Refuse a mix of training and held-out rows, unless the split `all` was asked for."""
-        if split != ALL and any(map(is_training, self.splits)) and any(map(is_held_out, self.splits)):
-            raise ValueError(
-                f"The dataset mixes training and held-out rows: its `split` column holds {_counts(self.splits)}. "
-                "Filter it to one split, or remove the column to use them all."
-            )
 
     def describe(self, name: str = "train", split: str | None = None, prompt: str | None = None) -> str:
         """The summary as lines to print. `prompt` is one prompt as the model will see it."""

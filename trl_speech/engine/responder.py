@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from ..data.rows import SpeechPrompt
+from ..models.dtypes import default_dtype
 from ..models.loading import hub_options, keep_training_layout, load_family, load_model, stop_token_ids
 from ..models.onednn import use_onednn
 from .decoding.loop import sample
@@ -46,7 +45,7 @@ class Responder:
     ) -> None:
         source = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         if source is not None:
-            model = load_model(source, **{"dtype": "auto" if torch.cuda.is_available() else "float32", **model_kwargs})
+            model = load_model(source, **{"dtype": default_dtype(), **model_kwargs})
         keep_training_layout(model)  # it may be trained next
         use_onednn(model)
         self.model = model

@@ -9,7 +9,6 @@ from typing import Any
 
 from ..answers.replies import ParsedReply, extract_answer
 from ..answers.targets import Target, cell_text, read_target
-from ..data.clips import clip_seconds
 from ..data.columns import CLIP_COLUMNS, MESSAGE_COLUMNS
 from ..data.datasets import load_test_split, undecoded
 from ..data.layouts import standard_row
@@ -112,14 +111,6 @@ def prompts_for(rows: Rows, keys: Sequence[Key], scaffold: str | None) -> Iterat
         yield row.prompt(key.view, scaffold if key.scaffold else None)
 
 
-def _seconds(row: SpeechRow) -> float | None:
-    try:
-        lengths = [clip_seconds(clip) for clip in {id(c): c for view in row.views for c in view}.values()]
-    except ValueError as error:
-        raise ValueError(f"{row.label}: {error}") from error
-    return None if None in lengths else sum(filter(None, lengths))
-
-
 def read_instructions(rows: Rows, group_by: Sequence[str], summary: Summary | None = None) -> list[Instruction]:
     """Every row, checked and added to `summary`. A malformed one raises a `ValueError` that names it."""
     read = []
@@ -128,7 +119,7 @@ def read_instructions(rows: Rows, group_by: Sequence[str], summary: Summary | No
         row = standard_row(written, label)
         parsed = parse_row(row, label)
         if summary is not None:
-            summary.add(row, parsed, _seconds(parsed))
+            summary.add(row, parsed)
         columns = {name: value for name, value in row.items() if name not in (*CLIP_COLUMNS, *MESSAGE_COLUMNS)}
         sample = Sample(ParsedReply("", ""), parsed.prompt().messages, columns)
         instruction = Instruction(

@@ -9,7 +9,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..answers.targets import cell_text
-from ..data.splits import split_name
+from ..data.splits import check_one_split, split_name
 from ..data.summary import Summary
 from ..judge.local import short_name
 from .benchmarks.loading import BenchmarkSet
@@ -46,7 +46,7 @@ class PreparedSet:
     def _split(self) -> str | None:
         """The split that the rows were read from, or that their column names. A mix with training rows is refused."""
         listed = Counter(filter(None, (cell_text(each.columns.get("split")) for each in self.instructions)))
-        Summary(splits=listed).check_one_split(split_name(self.rows))
+        check_one_split(listed, split_name(self.rows))
         return next(iter(listed)) if len(listed) == 1 else split_name(self.rows)
 
     def has_its_audio(self) -> bool:

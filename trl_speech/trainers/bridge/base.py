@@ -11,7 +11,7 @@ import numpy as np
 from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 
-from ...data.splits import split_name
+from ...data.splits import check_one_split, split_name
 from ...data.tables import undecoded
 from ...engine.network import Network
 from ...engine.prompts import PromptReader
@@ -25,7 +25,6 @@ from . import compat
 from .card import add_speech_example
 from .checks import STREAM_ROWS_CHECKED, BadRowError, BadRows, Findings, check_form, check_rows
 from .examples import Example, Examples, as_examples, numbered
-from .metrics import conditions_of
 from .policy import ModelLike, Policy, conceal_credentials, path_of, uses_zero3
 
 if TYPE_CHECKING:
@@ -132,7 +131,7 @@ class SpeechTrainer(Trainer):
         found = self._findings[name] = check_rows(rows, name, self._survey, self.bad_rows, *share)
         found.split = split
         if name == "train":
-            found.summary.check_one_split(split)
+            check_one_split(found.summary.splits, split)
             if not found.teaching:
                 raise ValueError(self._nothing_to_learn)
         return dataset
@@ -140,10 +139,7 @@ class SpeechTrainer(Trainer):
     def _survey(self, example: Example, found: Findings) -> None:
         example = self._understood(example)
         found.teaching += self._check_example(example)
-        clips = {id(clip): clip for view in example.row.views for clip in view}
-        lengths = [length for clip in clips.values() if (length := self.reader.seconds(clip)) is not None]
-        found.summary.add(example.columns, example.row, sum(lengths) if len(lengths) == len(clips) else None)
-        found.conditions.update({c for view in range(example.row.num_views) for c in conditions_of(example.row, view)})
+        found.summary.add(example.columns, example.row, self.reader.seconds)
         if found.prompt is None:
             chat = self.family.chat
             found.prompt = chat.tokenizer.decode(chat.prompt_ids(example.row.prompt(scaffold=self._policy_scaffold)))
