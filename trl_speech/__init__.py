@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .data.datasets import group_views as group_views
     from .data.datasets import load_speech_dataset as load_speech_dataset
     from .evaluation import evaluate as evaluate
+    from .generation import Conversation as Conversation
+    from .generation import generate as generate
     from .models import Family as Family
     from .models import Features as Features
     from .models.compose import compose_speech_model as compose_speech_model
@@ -38,6 +40,8 @@ _HOMES = {
     "augment_views": "views.augment",
     "synthesize_views": "views.synthesize",
     "evaluate": "evaluation",
+    "generate": "generation",
+    "Conversation": "generation",
     "compose_speech_model": "models.compose",
     "Family": "models",
     "Features": "models",

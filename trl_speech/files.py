@@ -1,7 +1,15 @@
-"""Writing files so that a reader never finds half of one."""
+"""Telling files apart by their contents, and writing them so that a reader never finds half of one."""
 
+import hashlib
 import uuid
 from pathlib import Path
+
+import xxhash
+
+
+def file_hash(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -19,6 +19,8 @@ COMMANDS = {
     "dpo": "DPO and Group-DPO",
     "rft": "rejection-sampling fine-tuning",
     "eval": "score a model by view and by cue, and write a report",
+    "generate": "answer a recording, a folder or a manifest",
+    "chat": "talk to a model, with recordings in any turn",
     "export": "merge an adapter, or put a thinker back in its Omni checkpoint",
 }
 

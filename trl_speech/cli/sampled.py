@@ -1,6 +1,5 @@
 """The sampling stage of `trl-speech dpo` and `trl-speech rft`."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -14,7 +13,7 @@ from datasets import Dataset
 
 from ..data.datasets import load_speech_dataset
 from ..engine import Responder
-from ..files import replace_text
+from ..files import file_hash, replace_text
 from ..trainers.bridge.checks import portable
 from ..trainers.bridge.folder import SAMPLES, check_free, locked
 from .training import DataArguments, SamplingArguments, training_data
@@ -75,10 +74,7 @@ def _recipe(flags: SamplingArguments, dataset: Dataset, seed: int) -> dict[str, 
 
 
 def _file_hash(path: str) -> str:
-    if not os.path.isfile(path):
-        return path
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    return file_hash(path) if os.path.isfile(path) else path
 
 
 def _save(sampled: Dataset, recipe: dict[str, Any], folder: Path) -> None:

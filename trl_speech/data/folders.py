@@ -116,12 +116,13 @@ def _holds_rows(file: Path) -> bool:
 
 def _is_stray(file: Path) -> bool:
     """Whether a table cannot be the manifest of recordings: it names none, or it holds `generate`'s replies."""
-    if suffix_of(file) not in TEXT_SUFFIXES or split_words(stem_of(file)) or _is_general(file):
+    if suffix_of(file) not in TEXT_SUFFIXES:
         return False
     with open_text(file) as text:
         start = text.read(2**16).lower()
-    first = re.findall(r"\w+", start.partition("\n")[0] if suffix_of(file) in (".csv", ".tsv") else start)
-    return REPLY_KEY in first or not (any(map(has_meaning, first)) or any(end in start for end in AUDIO_SUFFIXES))
+    names = re.findall(r"\w+", start.partition("\n")[0] if suffix_of(file) in (".csv", ".tsv") else start)
+    has_rows = any(map(has_meaning, names)) or any(suffix in start for suffix in AUDIO_SUFFIXES)
+    return REPLY_KEY in names or not (has_rows or split_words(stem_of(file)) or _is_general(file))
 
 
 def _is_general(file: Path) -> bool:
