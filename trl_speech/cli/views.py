@@ -1,6 +1,7 @@
 """`trl-speech views`: several spoken views of each instruction, from text, recordings or a teacher's topics."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -9,6 +10,8 @@ from ..acoustics import AcousticRanges
 from ..connection import TTS_KEY
 from ..data.columns import AUDIO_TAG
 from ..data.datasets import load_speech_dataset
+from ..data.splits import is_held_out, split_name
+from ..data.tables import from_rows
 from ..data.templates import Template
 from ..judge import JudgeArguments, as_judge
 from ..options import as_mapping, option
@@ -59,6 +62,9 @@ def main(argv: list[str]) -> None:
     if unknown := set(ranges) - {setting.name for setting in fields(AcousticRanges)}:
         parser.error(f"--ranges has no setting {sorted(unknown)}; choose from {list(asdict(AcousticRanges()))}")
 
+    if settings.require_reply is None:
+        settings = replace(settings, require_reply=bool(args.topics or args.fill_references))
+
     # With its replies kept, a teacher gives a resumed build the same rows, and is not paid twice.
     private = build_folder(args.output_dir)
     judge_args.judge_cache_dir = judge_args.judge_cache_dir or str(private / "teacher")
@@ -80,7 +86,7 @@ def main(argv: list[str]) -> None:
 def _rows(args: ViewsArguments, settings: ViewSettings, judge_args: JudgeArguments) -> Dataset | IterableDataset:
     """The rows to speak. A teacher that runs in this process is let go on return, before Whisper is loaded."""
     if not (args.topics or args.fill_references):
-        return _load(args)
+        return _load(args, settings)
     teacher = as_judge(judge_args.build())
     if args.topics:
         language = settings.language or "en"
@@ -88,18 +94,22 @@ def _rows(args: ViewsArguments, settings: ViewSettings, judge_args: JudgeArgumen
             args.topics, teacher, per_topic=args.per_topic, language=language, seed=settings.seed
         )
     else:
-        dataset = _load(args)
+        dataset = _load(args, settings)
     return fill_references(dataset, teacher, text_column=settings.text_column, strict=True)
 
 
-def _load(args: ViewsArguments) -> Dataset | IterableDataset:
+def _load(args: ViewsArguments, settings: ViewSettings) -> Dataset | IterableDataset:
     reading = args.reading()
     # A prompt that is the same in every row is meant to stand beside the audio. The tag keeps it from being spoken.
     if args.prompt and AUDIO_TAG not in args.prompt and not Template(args.prompt).columns:
         reading["prompt"] = AUDIO_TAG + args.prompt
-    return load_speech_dataset(
-        args.dataset_name or "", split=args.dataset_train_split, streaming=args.dataset_streaming, **reading
-    )
+    load = partial(load_speech_dataset, args.dataset_name or "", streaming=args.dataset_streaming, **reading)
+    rows = load(split=args.dataset_train_split)
+    if not settings.test_share or args.dataset_train_split or is_held_out(split_name(rows)):
+        return rows
+    if not is_held_out(split_name(own := load(held_out=True))):
+        return rows
+    return from_rows({**row, "split": name} for name, part in (("train", rows), ("test", own)) for row in part)
 
 
 def _voices(args: ViewsArguments) -> list[Any] | None:

@@ -105,7 +105,13 @@ def fill_references(
     if failures and len(failures) == len(requests):
         raise ValueError(f"The teacher answered none of {len(requests)} rows. {failures[0]}")
     if failures:
-        logger.warning("%d of %d rows got no reference. The first: %s", len(failures), len(requests), failures[0])
+        logger.warning(
+            "%d of %d rows got no reference, so `sft` cannot use them: `require_reply` leaves them out of a build. "
+            "The first: %s",
+            len(failures),
+            len(requests),
+            failures[0],
+        )
     return with_columns(dataset, from_columns({"reference": references}))
 
 

@@ -14,6 +14,12 @@ class ViewSettings:
     num_views: int = option(4, "Views of each row, recordings included. The first is clean.")
     seed: int = option(0, "Fixes every draw.")
     split: str = option("train", "The manifest is written as <split>.jsonl.")
+    test_share: float | None = option(
+        None, "Write about this share of the instructions to test.jsonl, such as 0.1. The source's own test rows win."
+    )
+    require_reply: bool | None = option(
+        None, "Leave out the rows that have no reply for `sft` to learn. --fill_references and --topics imply it."
+    )
     text_column: str | None = option(None, "The column to speak. By default transcript, prompt, messages or text.")
     language: str | None = option(None, "A code such as en, zh or de. By default, told from the script and voices.")
     conditions: list[str] | None = option(
@@ -33,6 +39,8 @@ class ViewSettings:
     def __post_init__(self) -> None:
         if min(self.num_views, self.max_attempts) < 1 or self.max_seconds <= 0:
             raise ValueError("`num_views`, `max_attempts` and `max_seconds` must be positive.")
+        if self.test_share is not None and not (0 < self.test_share < 1 and self.split == "train"):
+            raise ValueError("`test_share` must be between 0 and 1. It makes both splits, so leave `split` out.")
         for name in ("disfluent_share", "disfluency_rate", "max_word_error_rate"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"`{name}` must be between 0 and 1; got {getattr(self, name)}.")

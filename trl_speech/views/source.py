@@ -3,12 +3,14 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ..data.clips import Clip
 from ..data.columns import CLIP_COLUMNS, CLIP_KEYS, INSTRUCTION_COLUMNS
+from ..data.holdout import Subject, clip_subject, text_subject
 from ..data.layouts import standard_row
-from ..data.rows import AUDIO_TAG, label_row
+from ..data.rows import AUDIO_TAG, label_row, parse_row
 
 TEXT_COLUMNS = ("transcript", "text", "instruction", "question")
 _MESSAGE_COLUMNS = ("prompt", "messages")
@@ -26,6 +28,16 @@ class SourceRow:
     recording_names: list[str]
     cue: str | None  # empty on a control row
     columns: dict[str, Any]
+
+    @cached_property
+    def has_reply(self) -> bool:
+        """Whether `sft` would find something to learn. Raises what any trainer would on reading the finished row."""
+        return bool(parse_row({**self.columns, "views": ["a view"], "view_params": []}, self.label).target)
+
+    @property
+    def subject(self) -> Subject:
+        """What a test row must not share with a training row."""
+        return text_subject(self.text) if self.text else clip_subject(self.recordings[0])
 
 
 def read_row(row: Mapping[str, Any] | str, index: int, text_column: str | None = None) -> SourceRow:

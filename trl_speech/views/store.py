@@ -21,13 +21,18 @@ from filelock import FileLock, Timeout
 from ..files import replace_text
 from .voice import SAMPLING_RATE
 
+Rows = Sequence[Mapping[str, Any]]
+
 FORMAT_VERSION = 1
-_STATE = "state.json"
+_STATE, _TEST = "state.json", "test.jsonl"
 
 
 @dataclass(frozen=True)
 class Report:
-    """What a build kept, redrew and dropped. `views_redrawn` counts those kept after one or more failed attempts."""
+    """What a build kept, redrew and dropped. `views_redrawn` counts those kept after one or more failed attempts.
+
+    Of the rows that were kept, `test_rows` are in test.jsonl, and `rows_without_reply` have nothing for `sft` to learn.
+    """
 
     rows_read: int = 0
     rows_dropped: int = 0
@@ -35,6 +40,8 @@ class Report:
     views_redrawn: int = 0
     views_dropped: int = 0
     seconds: float = 0.0
+    test_rows: int = 0
+    rows_without_reply: int = field(default=0, compare=False)
     manifest: str = field(default="", compare=False)
     rejections: str = field(default="", compare=False)
 
@@ -44,7 +51,15 @@ class Report:
             f"{self.seconds / 60:,.1f} minutes. {self.views_redrawn:,} views were redrawn; "
             f"{self.views_dropped:,} views and {self.rows_dropped:,} rows were dropped."
         )
-        return summary + (f" Why: {self.rejections}" if self.views_redrawn or self.views_dropped else "")
+        summary += f" Why: {self.rejections}" if self.views_redrawn or self.views_dropped or self.rows_dropped else ""
+        if self.test_rows:
+            summary += f"\n{self.test_rows:,} of those rows are in {Path(self.manifest).with_name(_TEST)} instead."
+        if self.rows_without_reply:
+            summary += (
+                f"\n{self.rows_without_reply:,} rows have no reply, which `sft` needs. To use it, build the views with "
+                "--fill_references, or with --require_reply to leave those rows out."
+            )
+        return summary
 
 
 def build_folder(output_dir: str | os.PathLike[str]) -> Path:
@@ -78,6 +93,8 @@ class Store:
         self.root = self._private.parent
         self.manifest = self.root / f"{split}.jsonl"
         self._logs = {"manifest": self._private / "manifest.partial", "rejections": self._private / "rejections.jsonl"}
+        if recipe.get("test_share"):
+            self._logs["test"] = self._private / "test.partial"
         self._recipe = json.loads(to_json(recipe))
         self._sizes = dict.fromkeys(self._logs, 0)
         self._counts: dict[str, Any] = {}
@@ -110,7 +127,9 @@ class Store:
         path = self._private / _STATE
         state = json.loads(path.read_bytes()) if path.exists() else None
         if state and state["counts"]:
-            if changed := [key for key, value in self._recipe.items() if state["recipe"].get(key) != value]:
+            # Version 0.1.0 had no `require_reply`, and its builds go on whatever that is now.
+            stored = {"require_reply": self._recipe.get("require_reply"), **state["recipe"]}
+            if changed := [key for key, value in self._recipe.items() if stored.get(key) != value]:
                 raise FileExistsError(
                     f"{self.root} holds views made with different {', '.join(changed)}. Give a new folder."
                 )
@@ -139,8 +158,10 @@ class Store:
             soundfile.write(path, samples, SAMPLING_RATE, subtype="PCM_16")
         return relative
 
-    def commit(self, rows: Sequence[Mapping[str, Any]], rejections: Sequence[Mapping[str, Any]], added: Report) -> None:
-        lines = {"manifest": [{**row, "format_version": FORMAT_VERSION} for row in rows], "rejections": rejections}
+    def commit(self, rows: Rows, test_rows: Rows, rejections: Rows, added: Report) -> None:
+        lines: dict[str, Rows] = {"rejections": rejections}
+        for name, written in {"manifest": rows, "test": test_rows}.items():
+            lines[name] = [{**row, "format_version": FORMAT_VERSION} for row in written]
         for name, log in self._logs.items():
             with open(log, "ab") as file:
                 file.write("".join(to_json(line) + "\n" for line in lines[name]).encode())
@@ -153,8 +174,19 @@ class Store:
         self._save()
 
     def finish(self) -> None:
-        if not self.manifest.exists():
-            self._logs["manifest"].rename(self.manifest)
+        """The main manifest comes last, since it shows that the build is whole."""
+        if self.manifest.exists():
+            return
+        if test := self._logs.get("test"):
+            if not all(self._sizes[name] for name in ("manifest", "test")):
+                raise ValueError(
+                    f"Every row of one split was dropped, as {self._logs['rejections']} shows. Build in a new folder, "
+                    "with more rows or another `test_share`."
+                )
+            shutil.copyfile(test, self.root / _TEST)
+        self._logs["manifest"].rename(self.manifest)
+        if test:
+            test.unlink()
 
     def _save(self) -> None:
         state = {"format_version": FORMAT_VERSION, "recipe": self._recipe, "counts": self._counts, "sizes": self._sizes}

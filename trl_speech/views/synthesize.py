@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,8 @@ from tqdm.auto import tqdm
 from ..acoustics import AcousticRanges
 from ..data.clips import PART_KEYS, Clip, clip_seconds, describe_clip, load_audio
 from ..data.datasets import load_speech_dataset, undecoded
+from ..data.holdout import choose_test_rows
+from ..data.splits import is_held_out
 from .augment import Recordings, list_files
 from .cast import Cast, Voices
 from .intelligibility import compare
@@ -46,10 +48,14 @@ def synthesize_views(dataset: Rows, output_dir: str | os.PathLike[str], **option
         dataset: A dataset, a list of rows or of texts, or anything that `load_speech_dataset` opens, such as a
             `.txt` file of one instruction a line.
         options: The keywords of `write_views`, such as `voices`, and the fields of `ViewSettings`, such as
-            `num_views`, `seed` and `check_model`.
+            `num_views`, `seed` and `check_model`. With `test_share`, the training split is returned.
     """
     report = write_views(dataset, output_dir, **options)
-    logger.log(logging.WARNING if report.views_redrawn or report.views_dropped else logging.INFO, "%s", report)
+    logger.log(
+        logging.WARNING if report.views_redrawn or report.rows_dropped or report.views_dropped else logging.INFO,
+        "%s",
+        report,
+    )
     return load_speech_dataset(report.manifest)
 
 
@@ -93,12 +99,14 @@ def write_views(
 
     pooled = {name: hashlib.sha256(to_json(paths).encode()).hexdigest() for name, paths in files.items()}
     recipe = {**asdict(config), "ranges": asdict(renderer.ranges), **pooled}
+    recipe["require_reply"] = bool(config.require_reply)
 
     def read_rows(stored_columns: list[str] | None) -> Iterator[SourceRow]:
         rows = (read_row(row, index, config.text_column) for index, row in enumerate(source))
         return rows if stored_columns is None else (without_derived(row, stored_columns) for row in rows)
 
     total, digests = _survey(read_rows(None), renderer)
+    test_rows = _test_rows(read_rows(None), config) if config.test_share else set()
     store = Store(output_dir, config.split, recipe | digests)
     # Version 0.1.0 added no columns to other tools' rows. Its builds are recognised, and go on, in that form.
     if stored_columns := store.columns_of_other_rows():
@@ -106,7 +114,7 @@ def write_views(
     with store.open():
         done = store.report.rows_read
         pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1) if num_workers is None else num_workers)
-        builder = _Builder(renderer, store, pool, check_device)
+        builder = _Builder(renderer, store, pool, check_device, test_rows)
         remaining = islice(read_rows(stored_columns), done, None)
         try:
             with tqdm(total=total, initial=done, desc="Views", unit="row", disable=not progress) as bar:
@@ -123,14 +131,11 @@ def write_views(
 
 
 class _Builder:
-    def __init__(self, renderer: Renderer, store: Store, pool: ThreadPoolExecutor, device: str | None) -> None:
-        self.renderer, self.settings, self.store, self.pool, self.device = (
-            renderer,
-            renderer.settings,
-            store,
-            pool,
-            device,
-        )
+    def __init__(
+        self, renderer: Renderer, store: Store, pool: ThreadPoolExecutor, device: str | None, test_rows: set[int]
+    ) -> None:
+        self.renderer, self.settings, self.store = renderer, renderer.settings, store
+        self.pool, self.device, self.test_rows = pool, device, test_rows
 
     @cached_property
     def transcriber(self) -> "Transcriber":
@@ -140,10 +145,16 @@ class _Builder:
 
     def build(self, rows: list[SourceRow]) -> None:
         """Render, check and redraw the views of `rows`, then commit them."""
+        wanted = [row for row in rows if _is_wanted(row, self.settings)]
         jobs: list[tuple[SourceRow, int, View | None]] = [
-            (row, slot, None) for row in rows for slot in range(len(row.recordings) + len(self.renderer.plan(row)))
+            (row, slot, None) for row in wanted for slot in range(len(row.recordings) + len(self.renderer.plan(row)))
         ]
-        settled, rejections = [], []
+        settled = []
+        rejections = [
+            {"row": row.index, "view": None, "outcome": "dropped", "reason": "it has no reply", "text": row.text}
+            for row in rows
+            if not _is_wanted(row, self.settings)
+        ]
         while jobs:
             views = self._check(list(self.pool.map(lambda job: self.renderer.render(*job), jobs)))
             jobs = []
@@ -166,7 +177,7 @@ class _Builder:
                 line["views"].append(path)
                 line["view_names"].append(view.name)
                 line["view_params"].append(view.params())
-        if not lines and not self.store.report.views_kept:
+        if settled and not lines and not self.store.report.views_kept:
             view = settled[0]
             raise ValueError(
                 f"No view of the first {len(rows)} rows could be kept. {view.row.label}: {view.fault}: said "
@@ -180,8 +191,13 @@ class _Builder:
             views_redrawn=sum(view.attempt > 0 for view in kept),
             views_dropped=len(settled) - len(kept),
             seconds=sum(len(view.samples) for view in kept) / SAMPLING_RATE,
+            test_rows=len(lines.keys() & self.test_rows),
+            rows_without_reply=sum(row.index in lines and not row.has_reply for row in rows),
         )
-        self.store.commit(list(lines.values()), rejections, added)
+        if self.test_rows:  # the manifest's name now says which split a row is in
+            lines = {index: {k: v for k, v in line.items() if k != "split"} for index, line in lines.items()}
+        train, test = ([line for at, line in lines.items() if (at in self.test_rows) is held] for held in (False, True))
+        self.store.commit(train, test, rejections, added)
 
     def _write(self, view: View) -> str:
         return self.store.write_audio(view.row.index, view.slot, None if view.fault else view.samples)
@@ -206,11 +222,30 @@ class _Builder:
         return views
 
 
+def _is_wanted(row: SourceRow, settings: ViewSettings) -> bool:
+    return row.has_reply or not settings.require_reply
+
+
+def _test_rows(rows: Iterable[SourceRow], settings: ViewSettings) -> set[int]:
+    """The rows that the source marks as held out, or else a share of them. An instruction is never in both splits."""
+    indices, subjects, marked = [], [], set()
+    for row in rows:
+        if _is_wanted(row, settings):
+            indices.append(row.index)
+            subjects.append(row.subject)
+            marked |= {row.index} if is_held_out(str(row.columns.get("split"))) else set()
+    if 0 < len(marked) < len(indices):
+        return marked
+    return set(compress(indices, choose_test_rows(subjects, settings.test_share or 0)))
+
+
 def _survey(rows: Iterable[SourceRow], renderer: Renderer) -> tuple[int, dict[str, str]]:
     """Refuse any bad row before hours go on the others. Returns the count, and digests of the rows and voices."""
     contents, voices, total = hashlib.sha256(), hashlib.sha256(), 0
+    wanted = 0
     for row in rows:
         total += 1
+        wanted += _is_wanted(row, renderer.settings)
         renderer.plan(row)
         voices.update(to_json([name for name, _ in renderer.cast.voices(row)]).encode())
         try:
@@ -221,6 +256,8 @@ def _survey(rows: Iterable[SourceRow], renderer: Renderer) -> tuple[int, dict[st
             raise ValueError(f"{row.label}: {error}") from error
     if not total:
         raise ValueError("The dataset has no rows.")
+    if not wanted:
+        raise ValueError("`require_reply` would leave out every row: none has a `reference` or a `solution`.")
     return total, {"rows": contents.hexdigest(), "voices": voices.hexdigest()}
 
 
