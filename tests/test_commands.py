@@ -111,8 +111,8 @@ def test_sampling_can_run_alone_and_training_later(rows, tiny_model):
 
 def test_the_public_names():
     names = """AcousticRanges Conversation CrossAcousticDistillationConfig CrossAcousticDistillationTrainer
-        CrossAcousticGRPOConfig CrossAcousticGRPOTrainer Family Features ParaBridgeConfig
-        ParaBridgeTrainer SpeechDPOConfig SpeechDPOTrainer SpeechSFTConfig SpeechSFTTrainer augment_views
-        compose_speech_model evaluate export_model generate group_preferences group_views load_audio
-        load_speech_dataset rejection_sample synthesize_views""".split()
+        CrossAcousticGRPOConfig CrossAcousticGRPOTrainer Family Features ParaBridgeConfig ParaBridgeTrainer
+        SpeechDPOConfig SpeechDPOTrainer SpeechSFTConfig SpeechSFTTrainer augment_views compose_speech_model
+        dry_run_sampling estimate_memory evaluate export_model generate group_preferences group_views
+        load_audio load_speech_dataset rejection_sample synthesize_views""".split()
     assert trl_speech.__all__ == names and all(callable(getattr(trl_speech, name)) for name in names)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from .trainers.configs import SpeechSFTConfig as SpeechSFTConfig
     from .trainers.distillation import CrossAcousticDistillationTrainer as CrossAcousticDistillationTrainer
     from .trainers.dpo import SpeechDPOTrainer as SpeechDPOTrainer
+    from .trainers.dry_run.memory import estimate_memory as estimate_memory
+    from .trainers.dry_run.sampling import dry_run_sampling as dry_run_sampling
     from .trainers.grpo import CrossAcousticGRPOTrainer as CrossAcousticGRPOTrainer
     from .trainers.offline import group_preferences as group_preferences
     from .trainers.offline import rejection_sample as rejection_sample
@@ -59,6 +61,8 @@ _HOMES = {
     "SpeechDPOConfig": "trainers.configs",
     "group_preferences": "trainers.offline",
     "rejection_sample": "trainers.offline",
+    "dry_run_sampling": "trainers.dry_run.sampling",
+    "estimate_memory": "trainers.dry_run.memory",
 }
 __all__ = sorted(_HOMES)
 

@@ -9,7 +9,7 @@ def main(argv: list[str]) -> None:
     from ..trainers.offline import group_preferences
     from .sampled import sample
 
-    pairs = (
-        sample(sampling, group_preferences, "verifiable_reward", data, model, args) if sampling.reward_funcs else None
-    )
-    train(SpeechDPOTrainer, data, model, args, pairs)
+    if not sampling.reward_funcs:
+        train(SpeechDPOTrainer, data, model, args)
+    elif (pairs := sample(sampling, group_preferences, "verifiable_reward", data, model, args)) is not None:
+        train(SpeechDPOTrainer, data, model, args, pairs)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.scaffolds import CUE_CARRIERS
-from .distill import distil
-from .training import DataArguments, parse
+from .training import DataArguments, parse, train
 
 
 @dataclass
@@ -20,4 +19,4 @@ def main(argv: list[str]) -> None:
     data, model, args = parse("parabridge", argv, data_class=CuedData)
     from ..trainers.parabridge import ParaBridgeTrainer
 
-    distil(ParaBridgeTrainer, data, model, args)
+    train(ParaBridgeTrainer, data, model, args)

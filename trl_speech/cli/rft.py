@@ -20,4 +20,5 @@ def main(argv: list[str]) -> None:
     from .sampled import sample
 
     build = partial(rejection_sample, threshold=rft.threshold, scaffold=rft.scaffold)
-    train(SpeechSFTTrainer, data, model, args, sample(rft, build, "awareness_reward", data, model, args))
+    if (kept := sample(rft, build, "awareness_reward", data, model, args)) is not None:
+        train(SpeechSFTTrainer, data, model, args, kept)

@@ -45,6 +45,11 @@ class DataArguments(ReadingArguments, ScriptArguments):
         None, "Rows that agree on these columns become the views of one instruction."
     )
     augment_views: int | None = option(None, "Give each row this many views, by changing the sound of its recordings.")
+    dry_run: bool = option(
+        False, "Take a few steps, print the run's memory and time and some replies, and save nothing."
+    )
+    dry_run_steps: int = option(6, "The typical steps that a dry run times.")
+    estimate_memory: bool = option(False, "Print the GPU memory that weights and optimizer need, without loading them.")
 
     def load(self, name: str | None, split: str | None, args: Any, **reading: Any) -> Any:
         from ..data.datasets import group_views, load_speech_dataset
@@ -105,13 +110,32 @@ def parse(command: str, argv: list[str], *extra: type, data_class: type = DataAr
     if not torch.accelerator.is_available():
         parser.set_defaults(use_cpu=True, bf16=False)
     family, data, model, args, *rest = parser.parse_args_and_config(argv)
-    if model.model_name_or_path is None or data.dataset_name is None:
+    if model.model_name_or_path is None or (data.dataset_name is None and not data.estimate_memory):
         parser.error("--model_name_or_path and --dataset_name are required.")
     flags = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
     args.model_init_kwargs = {**flags, **family.loading(), **as_mapping(args.model_init_kwargs, "--model_init_kwargs")}
+    if hasattr(args, "teacher_model_init_kwargs"):  # a teacher loads in the student's dtype
+        args.teacher_model_init_kwargs = {"dtype": model.dtype, **(args.teacher_model_init_kwargs or {})}
+    if data.estimate_memory:
+        _print_estimate(model, args)
+        parser.exit()
     resume = args.resume_from_checkpoint
     args.resume_from_checkpoint = {"true": True, "false": None}.get(str(resume).lower(), resume)
     return data, model, args, *rest
+
+
+def _tuning(model: Any, args: Any) -> dict[str, Any]:
+    """A trainer's `peft_config` and `quantization_config`."""
+    from trl import get_peft_config, get_quantization_config
+
+    computing = replace(model, dtype=model.dtype or ("bfloat16" if args.bf16 else "float32"))
+    return {"peft_config": get_peft_config(model), "quantization_config": get_quantization_config(computing)}
+
+
+def _print_estimate(model: Any, args: Any) -> None:
+    from ..trainers.dry_run.memory import estimate_memory
+
+    print(estimate_memory(model.model_name_or_path, args, **_tuning(model, args)))
 
 
 def training_data(data: DataArguments, args: Any) -> Any:
@@ -134,19 +158,22 @@ def evaluation_data(data: DataArguments, args: Any) -> Any:
 
 def train(trainer_class: Any, data: DataArguments, model: Any, args: Any, dataset: Any = None, **kwargs: Any) -> None:
     from transformers import ProgressCallback
-    from trl import get_peft_config, get_quantization_config
 
+    if data.dry_run and hasattr(args, "log_completions_hub_repo"):
+        args.log_completions_hub_repo = None  # TRL writes to it as soon as the trainer is built
     eval_dataset = None if args.eval_strategy == "no" else evaluation_data(data, args)
-    compute_dtype = "bfloat16" if args.bf16 else "float32"
     trainer = trainer_class(
         model=model.model_name_or_path,
         args=args,
         train_dataset=training_data(data, args) if dataset is None else dataset,
         eval_dataset=eval_dataset,
-        peft_config=get_peft_config(model),
-        quantization_config=get_quantization_config(replace(model, dtype=model.dtype or compute_dtype)),
+        **_tuning(model, args),
         **kwargs,
     )
+    if data.dry_run:
+        trainer.dry_run(data.dry_run_steps)
+        trainer.accelerator.end_training()
+        return
     if args.use_cpu and args.log_level not in ("error", "critical"):  # on a rented machine, that may be a broken driver
         trainer.accelerator.print("Training on the CPU, with no GPU.")
     try:

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
@@ -21,10 +22,12 @@ from ...models.dtypes import widen_trainable
 from ...models.lora import make_lean
 from ...models.modes import overriding
 from ...models.tuning import encoder_is_fixed
+from ..dry_run.batches import row_tokens
 from . import compat
 from .card import add_speech_example
 from .checks import STREAM_ROWS_CHECKED, BadRowError, BadRows, Findings, check_form, check_rows
 from .examples import Example, Examples, as_examples, numbered
+from .metrics import conditions_of
 from .policy import ModelLike, Policy, conceal_credentials, path_of, uses_zero3
 
 if TYPE_CHECKING:
@@ -98,7 +101,10 @@ class SpeechTrainer(Trainer):
             processing_class=policy.family.processor.tokenizer,  # given a processor, TRL takes it for a vision model's
             peft_config=policy.tuning.peft_config,
         )
-        with overriding(args, model_init_kwargs=None, **hidden):  # TRL would warn that the model is already loaded
+        output = Path(args.output_dir).absolute()
+        self._new_folders = [folder for folder in (output, *output.parents) if not folder.exists()]
+        # TRL would warn that the model is already loaded. The Hub's repository is made when training starts.
+        with overriding(args, model_init_kwargs=None, push_to_hub=False, **hidden):
             yield shared
         compat.check_attributes(self.trl_parent, self)
         self.processing_class = self.callback_handler.processing_class = policy.family.processor
@@ -140,9 +146,20 @@ class SpeechTrainer(Trainer):
         example = self._understood(example)
         found.teaching += self._check_example(example)
         found.summary.add(example.columns, example.row, self.reader.seconds)
+        found.conditions.update({c for view in range(example.row.num_views) for c in conditions_of(example.row, view)})
+        found.tokens[-1] = self._row_tokens(example)
         if found.prompt is None:
             chat = self.family.chat
             found.prompt = chat.tokenizer.decode(chat.prompt_ids(example.row.prompt(scaffold=self._policy_scaffold)))
+
+    def _row_tokens(self, example: Example) -> float:
+        return row_tokens(example, self.reader, getattr(self.args, "num_views", 1))
+
+    def _remove_new_folders(self) -> None:
+        """Take away the output folder, if building the trainer made it and it is still empty."""
+        for folder in self._new_folders if self.args.should_save else ():
+            with suppress(OSError):
+                folder.rmdir()
 
     def _describe_data(self) -> None:
         """Print what was understood of each dataset, unless `log_level` asks for errors alone."""

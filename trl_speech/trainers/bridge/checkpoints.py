@@ -13,12 +13,12 @@ from peft import PeftModel
 from ...models.adapters import keeping_trainable, whole_adapters
 from ...models.loading import restore_weights
 from .folder import Run, RunFolder, locked
-from .pacing import PacedTrainer
 from .policy import uses_zero3
+from .rehearsal import RehearsingTrainer
 from .stopping import RandomState, SaveOnStop
 
 
-class ResumableTrainer(PacedTrainer):
+class ResumableTrainer(RehearsingTrainer):
     """Keeps its output folder to itself, resumes only its own whole checkpoints, and saves before it stops."""
 
     def _needs_starting_weights(self) -> bool:
@@ -48,6 +48,8 @@ class ResumableTrainer(PacedTrainer):
         return RunFolder(self.args.output_dir, self._identity, self.args.overwrite_output_dir)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self._spent_by_dry_run:
+            raise RuntimeError("DeepSpeed and FSDP keep a dry run's state, so load the model into a new trainer.")
         self.policy.tuning.reapply(self.model)
         with ExitStack() as stack:
             checkpoint = self._take_folder(resume_from_checkpoint, stack)
@@ -64,6 +66,8 @@ class ResumableTrainer(PacedTrainer):
         if self.args.should_save:
             try:
                 stack.enter_context(locked(self._folder.path))
+                if self.args.push_to_hub and self.hub_model_id is None:
+                    self.init_hf_repo()
                 outcome = [self._folder.begin(resume)]
             except (OSError, ValueError) as error:
                 outcome = [error]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -67,6 +68,7 @@ class Findings:
         prompt: the first good row's prompt, as the model will see it.
         split: the name of the split that the dataset was read from.
         conditions: how many rows have a view in each acoustic condition.
+        tokens: each row's rough size, by which a dry run chooses its batches. A check sets the last entry.
     """
 
     faults: dict[int, str] = field(default_factory=dict)
@@ -76,12 +78,14 @@ class Findings:
     prompt: str | None = None
     split: str | None = None
     conditions: Counter[str] = field(default_factory=Counter)
+    tokens: "array[float]" = field(default_factory=lambda: array("f"))
 
     def merge(self, other: "Findings") -> None:
         self.faults |= other.faults
         self.teaching += other.teaching
         self.digest += other.digest
         self.conditions += other.conditions
+        self.tokens += other.tokens
         self.summary.merge(other.summary)
         self.prompt = self.prompt or other.prompt
 
@@ -117,6 +121,7 @@ def check_rows(
     progress = tqdm(share, f"Checking the {name} dataset", delay=2, disable=process > 0, unit="row")
     for index, columns in enumerate(progress, start):
         found.digest += xxhash.xxh3_64_intdigest(ascii(portable(columns)).encode())
+        found.tokens.append(1.0)
         try:
             check(Example(index, name, columns), found)
         except ValueError as error:

@@ -14,7 +14,7 @@ from ...data.columns import CLIP_COLUMNS
 from ...data.layouts import standard_row
 from ...data.rows import SpeechRow, conversation, parse_row
 
-_INDEX, _IDENTITY = "trl_speech_row", "trl_speech_identity"
+ROW_NUMBER, _IDENTITY = "trl_speech_row", "trl_speech_identity"
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class Example:
     def for_rewards(self, standard: bool) -> dict[str, Any]:
         """The row's columns without their audio, and the prompt as it was written."""
         columns = {
-            k: v for k, v in self.columns.items() if k not in (*CLIP_COLUMNS, "image", "images", _INDEX, _IDENTITY)
+            k: v for k, v in self.columns.items() if k not in (*CLIP_COLUMNS, "image", "images", ROW_NUMBER, _IDENTITY)
         }
         if standard:
             return {**columns, "prompt": columns.get("prompt") or ""}
@@ -85,7 +85,7 @@ def as_examples(batch: Sequence[Example | dict[str, Any]], name: str) -> list[Ex
     return [
         distinct.setdefault(item.index, item)
         if isinstance(item, Example)
-        else distinct.setdefault(item[_IDENTITY], Example(item[_INDEX], name, item))
+        else distinct.setdefault(item[_IDENTITY], Example(item[ROW_NUMBER], name, item))
         for item in batch
     ]
 
@@ -107,4 +107,4 @@ def spread_views(available: int, wanted: int, size: int, *seed: int) -> list[int
 
 
 def _number(columns: dict[str, Any], index: int) -> dict[str, int | str]:
-    return {_INDEX: index, _IDENTITY: uuid4().hex}  # each shard of a stream may count from 0
+    return {ROW_NUMBER: index, _IDENTITY: uuid4().hex}  # each shard of a stream may count from 0

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from accelerate.utils import gather_object
@@ -28,6 +29,7 @@ from .completions import Completion
 from .examples import Example, reward_rows
 from .metrics import common_conditions, conditions_of, flat_share, view_metrics
 from .policy import ModelLike, Policy
+from .rehearsal import Stage
 from .rollouts import RolloutTrainer
 from .stopping import RandomState
 
@@ -41,6 +43,7 @@ class GRPOBridge(RolloutTrainer, GRPOTrainer):
     trl_parent = GRPOTrainer
     _phases = ("data", "sampling", "reference", "rewards")
     _nothing_to_learn = NO_REWARD_APPLIES
+    _skips_flat_groups = True
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **RolloutTrainer.refused,
         "use_transformers_continuous_batching": (False,),
@@ -158,8 +161,25 @@ class GRPOBridge(RolloutTrainer, GRPOTrainer):
         return self.beta != 0
 
     def _resumes_exactly(self) -> bool:
-        uses_of_a_batch = self.args.steps_per_generation * self.num_iterations
-        return self._step % uses_of_a_batch == 0 or self.state.global_step >= self.state.max_steps
+        return self._step % self._batch_uses == 0 or self.state.global_step >= self.state.max_steps
+
+    @property
+    def _batch_uses(self) -> int:
+        return self.args.steps_per_generation * self.num_iterations
+
+    def _understudy(self) -> Self:
+        twin = super()._understudy()
+        twin._logs = deepcopy(self._logs)
+        return twin
+
+    def _set_stage(self, understudy: Self, stage: Stage, run_steps: int) -> None:
+        """A typical step has the supervised term if most of the run has. The largest has it, and skips no reply."""
+        super()._set_stage(understudy, stage, run_steps)
+        heaviest, sft_steps = stage in ("largest", "token limit"), self.args.sft_steps
+        supervised = sft_steps != 0 if heaviest else 2 * (sft_steps or 0) > run_steps
+        understudy.args.sft_steps = understudy.args.max_steps if supervised else 0
+        if heaviest:
+            understudy._skips_flat_groups = understudy.mask_truncated_completions = False
 
     def _reward_rows(self, rollouts: list[Rollout]) -> list[dict[str, Any]]:
         return reward_rows([(rollout.example, rollout.group, rollout.view) for rollout in rollouts])
@@ -239,7 +259,8 @@ class GRPOBridge(RolloutTrainer, GRPOTrainer):
     def _only_advantages_teach(self) -> bool:
         """Whether a reply with no advantage adds nothing to the gradient, so that it needs no pass."""
         uses_entropy = self._entropy_bonus_enabled or self.top_entropy_quantile < 1
-        return self.model.training and self.beta == 0 and not (uses_entropy or self.aux_loss_enabled)
+        skips = self._skips_flat_groups and self.model.training
+        return skips and self.beta == 0 and not (uses_entropy or self.aux_loss_enabled)
 
     def _get_per_token_logps_and_entropies(
         self,

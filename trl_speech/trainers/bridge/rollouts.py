@@ -1,8 +1,10 @@
 """What the trainers that sample during training share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, ClassVar
+from copy import copy
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import torch
 from accelerate.utils import gather_object
@@ -22,6 +24,7 @@ from .checkpoints import ResumableTrainer
 from .completions import Completion, Table, completions_of, playable
 from .examples import Example
 from .policy import Policy, uses_zero3
+from .rehearsal import Stage
 from .vllm import VllmRollouts, check_vllm_options
 from .vllm_server import ServerGeneration
 
@@ -54,6 +57,8 @@ class RolloutTrainer(ResumableTrainer):
             check_vllm_options(args, policy.family)
         if served:  # TRL would connect with its own client, which cannot send audio
             hidden |= {"use_vllm": False, "generation_kwargs": None}
+        if not getattr(args, "log_completions_hub_repo", None):
+            hidden |= {"log_completions": False}  # TRL would make the table's folder now, even for a dry run
         with super()._building(policy, args, *data, **hidden) as shared:
             yield shared
         self.log_completions = False  # TRL's table cannot say what was heard, so ours takes its place
@@ -73,13 +78,39 @@ class RolloutTrainer(ResumableTrainer):
         return super()._check_example(example)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._buffered_inputs, self._step = None, 0  # a call that was stopped leaves its batch behind
-        # TRL knows vLLM's weights by their step, which a second run, or loading the best model, gives other weights.
-        self._last_loaded_step = -1
+        self._start_afresh()
         try:
             return super().train(*args, **kwargs)
         finally:
             self._last_loaded_step = -1
+
+    def _start_afresh(self) -> None:
+        self._buffered_inputs, self._step, self._tables = None, 0, {}  # a call that was stopped leaves these behind
+        # TRL knows vLLM's weights by their step, which a second run, or loading the best model, gives other weights.
+        self._last_loaded_step = -1
+
+    @property
+    def _batch_uses(self) -> int:
+        return self.args.gradient_accumulation_steps
+
+    @property
+    def _can_force_token_limit(self) -> bool:
+        return not self.use_vllm
+
+    def _understudy(self) -> Self:
+        twin = super()._understudy()
+        twin._start_afresh()
+        twin.args.log_completions = True
+        if self.use_vllm:
+            twin._vllm = copy(self._vllm)
+        return twin
+
+    def _set_stage(self, understudy: Self, stage: Stage, run_steps: int) -> None:
+        if stage == "token limit":
+            understudy._sampling = replace(self._sampling, min_new_tokens=self._sampling.max_new_tokens)
+
+    def _take_replies(self) -> Sequence[Completion]:
+        return self._tables.pop("train").entries
 
     def _prepare_inputs(self, generation_batch: Any, *args: Any, **kwargs: Any) -> RolloutBatch:
         batch = RolloutBatch(generation_batch)

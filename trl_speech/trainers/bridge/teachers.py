@@ -36,7 +36,7 @@ class Teacher:
         options, path = loading_options(args, given), path_of(model)
         hub = hub_options(options)
         config = model.config if path is None else _stored_config(path, hub)
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "audio_config"):
+        if not is_text_model(config):
             model = model if path is None else load_model(path, **options)
             processor = None if path or model.name_or_path else processor
             family = load_family(model, processor, path, args.chat_template_kwargs, **hub)
@@ -74,6 +74,10 @@ class Teacher:
         model = self.model if self.loaded else copy.deepcopy(self.model)
         model.resize_token_embeddings(size, mean_resizing=True)
         return model
+
+
+def is_text_model(config: Any) -> bool:
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "audio_config")
 
 
 def _stored_config(path: str, hub: dict[str, Any]) -> Any:
