@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from trl_speech.evaluation import LocalModel, evaluate
-from trl_speech.evaluation.scores.statistics import bootstrap, length_controlled
+from trl_speech.evaluation.scores.intervals import bootstrap
+from trl_speech.evaluation.scores.statistics import length_controlled
 
 VIEWS = ["clean", "noise", "room", "telephone"]
 

@@ -43,7 +43,8 @@ def test_a_checkpoint_a_server_and_their_comparison(project, tiny_model, capsys)
 
     main(["eval", "--compare", "tiny", "served", "--output_dir", "both"])
     printed = capsys.readouterr().out
-    assert re.search(r"Accuracy +0\.0% +0\.0 to 0\.0 +100\.0%", printed)
+    assert re.search(r"Accuracy +0\.0% +0\.0 to 84\.2 +100\.0%", printed)
+    assert "served leads with 100.0%, against 0.0% for tiny. That change of +100.0 points is within noise." in printed
     assert "[red]noise" in printed and "\x1b[2J" not in printed
     assert Path("both/report.html").exists()
 

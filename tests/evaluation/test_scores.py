@@ -235,7 +235,7 @@ def test_latency_is_the_wait_for_a_batch(monkeypatch):
 
 def test_compare_is_paired():
     before = evaluate(parrot, DIGITS)
-    assert compare(before, before)["accuracy"].high == 0
+    assert compare(before, before)["accuracy"].value == 0
     assert compare(before, evaluate(lambda prompt: "two", DIGITS))["accuracy"].value == -3 / 12
     with pytest.raises(ValueError, match="different instructions"):
         compare(before, evaluate(parrot, DIGITS[::-1]))

@@ -2,52 +2,168 @@ import numpy as np
 import pytest
 from scipy import optimize, special, stats
 
-from trl_speech.evaluation.scores.statistics import Score, bootstrap, difference, length_controlled, lowest, ratio
+from tests.evaluation.scripted import labelling_judge, parrot, row
+from trl_speech import evaluate
+from trl_speech.evaluation import compare
+from trl_speech.evaluation.report.display import display_of
+from trl_speech.evaluation.scores.intervals import Score, bootstrap
+from trl_speech.evaluation.scores.statistics import Difference, Extreme, length_controlled, ratio
+
+ANY_NUMBER = (-np.inf, np.inf)
 
 
 def score(statistic, n, **options):
     return bootstrap({"x": statistic}, n, **options)["x"]
 
 
-def test_the_interval_is_scipys_percentile_bootstrap():
-    sample = np.random.default_rng(0).exponential(size=80)
-    expected = stats.bootstrap((sample,), np.mean, n_resamples=20000, method="percentile", rng=1).confidence_interval
-    ours = score(ratio(range(80), sample), 80, resamples=20000)
-    assert ours.value == pytest.approx(sample.mean())
-    assert (ours.low, ours.high) == pytest.approx(tuple(expected), abs=0.012)
+def ends(found):
+    return found.low, found.high
+
+
+def exact(right, n):
+    return np.array(stats.binomtest(right, n).proportion_ci(method="exact"))
+
+
+def change(before, after, **options):
+    n = len(before)
+    return score(Difference(ratio(range(n), after), ratio(range(n), before)), n, **options)
+
+
+@pytest.mark.parametrize("n", [1, 2, 5, 30, 400])
+def test_a_share_has_clopper_and_pearsons_interval(n):
+    for right in {0, 1, n // 3, n - 1, n}:
+        found = score(ratio(range(n), np.arange(n) < right), n, resamples=4000)
+        assert ends(found) == pytest.approx(exact(right, n), abs=0.01 if 0 < right < n else 1e-6)
+
+
+def test_with_many_instructions_it_is_scipys_bootstrap():
+    sample = np.random.default_rng(0).beta(2, 3, size=1000)
+    expected = stats.bootstrap((sample,), np.mean, n_resamples=3000, rng=1).confidence_interval
+    assert ends(score(ratio(range(1000), sample), 1000, resamples=3000)) == pytest.approx(tuple(expected), abs=0.002)
+
+
+@pytest.mark.parametrize("n", [2, 3, 50])
+def test_a_mean_with_no_bounds_has_students_interval(n):
+    sample = np.random.default_rng(n).normal(0, 20, n)
+    expected = np.array(stats.ttest_1samp(sample, 0).confidence_interval())
+    found = score(ratio(range(n), sample, bounds=ANY_NUMBER), n, resamples=20000)
+    assert ends(found) == pytest.approx(expected, abs=0.01 * np.ptp(expected))
 
 
 def test_copies_of_a_view_do_not_narrow_the_interval():
     right = np.random.default_rng(0).random(60) < 0.7
     once = score(ratio(range(60), right), 60)
-    assert score(ratio(np.repeat(range(60), 4), np.repeat(right, 4)), 60) == once
+    assert ends(score(ratio(np.repeat(range(60), 4), np.repeat(right, 4)), 60)) == pytest.approx(ends(once))
 
 
-def test_the_interval_covers_the_truth_when_views_are_correlated():
+@pytest.mark.parametrize(("n", "rate"), [(3, 0.7), (10, 0.95), (30, 0.03), (100, 0.7)])
+def test_the_interval_covers_the_truth_when_views_are_correlated(n, rate):
     rng, covered = np.random.default_rng(0), 0
     for seed in range(200):
-        right = rng.random((100, 4)) < rng.beta(0.7, 0.3, (100, 1))
-        found = score(ratio(np.repeat(range(100), 4), right.ravel()), 100, resamples=200, seed=seed)
-        covered += found.low <= 0.7 <= found.high
-    assert 180 <= covered <= 198
+        right = rng.random((n, 4)) < rng.beta(rate, 1 - rate, (n, 1))
+        found = score(ratio(np.repeat(range(n), 4), right.ravel()), n, resamples=300, seed=seed)
+        covered += found.low <= rate <= found.high
+    assert covered >= 186
 
 
-def test_a_difference_is_paired():
-    sample = np.random.default_rng(0).normal(size=50)
-    change = score(difference(ratio(range(50), sample + 0.1), ratio(range(50), sample)), 50)
-    assert (change.low, change.value, change.high) == pytest.approx((0.1, 0.1, 0.1))
+def test_the_worst_of_equal_views_covers_their_rate():
+    rng, covered = np.random.default_rng(0), 0
+    for seed in range(100):
+        views = [ratio(range(60), rng.random(60) < 0.6) for _ in range(6)]
+        found = score(Extreme(views, np.fmin, 60), 60, seed=seed)
+        covered += found.low <= 0.6 <= found.high
+    assert covered >= 93
 
 
-def test_the_worst_view_is_chosen_in_each_resample():
-    first, second = ratio(range(40), np.arange(40) % 2), ratio(range(40), 1 - np.arange(40) % 2)
-    worst = score(lowest([first, second], 40), 40)
-    assert worst.low < worst.value == worst.high == 0.5 < score(first, 40).high
+@pytest.mark.parametrize("lost", [0, 1, 4, 10])
+def test_a_change_leaves_out_zero_where_mcnemars_exact_test_rejects(lost):
+    for gained in range(1, 26):
+        p = stats.binomtest(gained, gained + lost).pvalue
+        found = change([0] * gained + [1] * lost + [1] * 9, [1] * gained + [0] * lost + [1] * 9, resamples=4000)
+        if not 0.042 < p < 0.058:  # sampling decides the closest cases
+            assert (found.low > 0 or found.high < 0) == (p < 0.05), gained
+
+
+@pytest.mark.parametrize("gain", [0, 0.1])
+def test_a_change_over_views_is_found_as_often_as_a_permutation_test_finds_it(gain):
+    rng, ours, theirs = np.random.default_rng(0), 0, 0
+    for seed in range(200):
+        ease = 0.85 * rng.beta(2, 1, (30, 1))
+        before, after = ((rng.random((30, 4)) < ease + more).mean(axis=1) for more in (0, gain))
+        found = change(before, after, seed=seed)
+        ours += found.low > 0 or found.high < 0
+        flipped = np.abs(rng.choice([-1, 1], (1000, 30)) @ (after - before))
+        theirs += np.mean(flipped >= abs(sum(after - before)) - 1e-9) < 0.05
+    assert ours == pytest.approx(theirs, abs=8)
+
+
+def test_a_change_is_paired_and_never_certain():
+    sample = np.random.default_rng(0).uniform(0, 0.9, 50)
+    steady = change(sample, sample + 0.1)
+    assert 0.08 < steady.low < steady.value < steady.high < 0.11
+    assert ends(change(sample, sample)) == pytest.approx(exact(0, 50)[1] * np.array([-1, 1]), abs=1e-6)
+    assert change([0.2, 0.3], [0.9, 1.0]).low < 0
 
 
 def test_a_rare_subgroup_has_an_interval_and_an_undefined_ratio_has_no_score():
     scores = bootstrap({"rare": ratio([7], [1.0]), "undefined": ratio([1, 2], [0, 0], [0, 0])}, 100)
-    assert scores == {"rare": Score(1.0, 1.0, 1.0, 1)}
+    assert scores == {"rare": Score(1.0, pytest.approx(0.025), 1.0, 1)}
     assert f"{scores['rare']:.0%}" == "100%"
+
+
+def never(completions):
+    return [0] * len(completions)
+
+
+def always_five(completions):
+    return [5] * len(completions)
+
+
+SENTENCE = "Das ist doch ein Test"
+RATED = {"judge": lambda messages: '{"quality": 5}', "metrics": ["quality"]}
+
+
+@pytest.mark.parametrize("n", [1, 3, 30])
+@pytest.mark.parametrize(
+    ("reply", "columns", "options", "name", "value", "other_end"),
+    [
+        ("no", {"solution": "7"}, {}, "accuracy", 0, 1),
+        ("7", {"solution": "7"}, {}, "worst_view_accuracy", 1, 0),
+        ("same", {}, {}, "clean_agreement", 1, 0),
+        ("x", {"solution": "x", "choices": ["x", "y"]}, {}, "macro_f1", 1, 0),
+        (SENTENCE, {"solution": SENTENCE, "task": "asr"}, {}, "wer", 0, 1),
+        (SENTENCE, {"solution": SENTENCE, "task": "translation"}, {}, "bleu", 100, 0),
+        (("DAR", "DAR"), {"cue": ""}, {"judge": labelling_judge}, "false_alarms", 0, 1),
+        (None, {"reference": "Hello"}, {"judge": lambda messages: "A"}, "lc_win_rate", 0, 1),
+        ("Fine", {}, RATED, "quality", 5, 1),
+        ("x", {}, {"metrics": [never, always_five]}, "never", 0, 1),
+    ],
+)
+def test_no_kind_of_score_is_certain_when_all_instructions_agree(n, reply, columns, options, name, value, other_end):
+    rows = [row(reply, reply, **columns)] * n + [row("x", solution="x")] * (reply is None)
+    result = evaluate(parrot, rows, embedding_model=None, **options)
+    assert ends(result[name]) == pytest.approx(sorted([value, value + (other_end - value) * exact(0, n)[1]]), abs=1e-5)
+    for scores in (result, compare(result, result)):
+        assert [name for name, each in scores.items() if not -np.inf < each.low < each.high < np.inf] == []
+
+
+def test_replies_that_were_timed_together_count_once():
+    latency = evaluate(parrot, [row("x")] * 64, batch_size=64, metrics=["latency"])["latency"]
+    assert latency.low < 0.1 * latency.value
+
+
+@pytest.mark.parametrize(
+    ("found", "sign", "shown"),
+    [
+        (Score(0, 0, 0.116, 30), "", "0.0 to 11.6"),
+        (Score(0, 0, 0.00004, 10**5), "", "0.000 to 0.004"),
+        (Score(1, 0.9997, 1, 10**4), "", "99.97 to 100.00"),
+        (Score(0.02, 0.0003, 0.04, 99), "+", "+0.03 to +4.00"),
+        (Score(0.02, -0.0003, 0.04, 99), "+", "0.0 to +4.0"),
+    ],
+)
+def test_rounding_hides_nothing_of_an_interval(found, sign, shown):
+    assert display_of("accuracy").interval(found, sign) == shown
 
 
 def plain_lc(wins, extra):

@@ -41,7 +41,7 @@ def test_macro_f1_and_the_confusion_matrix_equal_sklearns(tmp_path):
     ours = [[result.confusion_matrix[mood].get(pick, 0) for pick in [*MOODS, "(no answer)"]] for mood in MOODS]
     assert ours == confusion_matrix(wanted, picked, labels=[*MOODS, "unsure"])[:3].tolist()
     assert json.loads((tmp_path / "scores.json").read_text())["confusion_matrix"] == result.confusion_matrix
-    assert 'class="confusion"' in (tmp_path / "report.html").read_text()
+    assert 'class="confusion' in (tmp_path / "report.html").read_text()
 
 
 def test_error_rates_are_the_corpus_ones_by_view_and_by_group(tmp_path):
@@ -191,7 +191,7 @@ def test_agreement_needs_no_labels_and_no_judge(tmp_path):
     assert result["chance_agreement"].value == 0
     assert result["scaffold_agreement"].value == pytest.approx((1 + 1 + 2 / 3) / 6)
     cards = re.findall(r'class="card headline" data-score="(\w+)"', (tmp_path / "report.html").read_text())
-    assert cards[:2] == ["clean_agreement", "scaffold_agreement"]
+    assert cards == ["clean_agreement", "scaffold_agreement", "worst_view_agreement", "chance_agreement"]
     assert "scaffold_agreement" not in evaluate(scripted(plain), rows, embedding_model=None)
     cued = [row | {"cue": ""} for row in rows]
     assert "scaffold_agreement" in evaluate(

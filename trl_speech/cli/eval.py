@@ -2,81 +2,47 @@
 
 import gc
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import rich
-from trl import TrlParser
-
-from ..connection import MODEL_KEY
 from ..data.datasets import load_test_split
 from ..data.splits import split_name
 from ..data.summary import Summary
-from ..evaluation import (
-    BENCHMARKS,
-    Cascade,
-    Endpoint,
-    Evaluation,
-    LocalModel,
-    SavedReplies,
-    build_report,
-    evaluate,
-    load_benchmark,
-    load_evaluation,
-    score_table,
-)
+from ..evaluation import BENCHMARKS, Evaluation, SavedReplies, evaluate, load_benchmark
 from ..evaluation.prepared import PreparedSet
-from ..evaluation.report.page import label_folders
-from ..evaluation.results import notes_of
+from ..evaluation.report.comparison import arrange, label_folders
+from ..evaluation.report.page import write_page
+from ..evaluation.report.terminal import print_comparisons
 from ..evaluation.run import AUTO
 from ..evaluation.scores.planning import JUDGED_METRICS
-from ..evaluation.sources.cascade import TextModel
 from ..evaluation.store import JUDGE_CACHE, REPORT, RUN
 from ..judge import JudgeArguments
-from ..options import as_mapping, option
+from ..options import option
 from ..rewards.embedding import DEFAULT_MODEL
 from ..views.augment import augment_views
+from .models import ModelArguments
+from .parser import Parser
 from .reading import ReadingArguments
 
 
 @dataclass
-class SourceArguments:
+class SourceArguments(ModelArguments):
     model_name_or_path: list[str] | None = option(
         None, "A checkpoint or adapter, or several to compare. With --model_base_url, the served names."
     )
-    model_revision: str | None = option(None, "The checkpoint's branch, tag or commit.")
-    dtype: str | None = option(None, "By default the checkpoint's on a GPU, and float32 on a CPU.")
-    chat_template_kwargs: str | None = option(None, "A JSON object for the chat template.")
-    truncate_audio: bool = option(False, "Cut clips at the model's limit, in place of refusing them.")
-    model_base_url: str | None = option(None, "An OpenAI-compatible server that takes `input_audio`.")
-    model_api_key_env: str = option(MODEL_KEY, "The name of the variable that holds that server's key.")
-    model_extra_body: str | None = option(None, "A JSON object of further fields for each request to that server.")
-    asr_model: str | None = option(None, "Make a cascade: this Whisper transcribes, and the model reads the words.")
-    asr_language: str = option("en", "The language that the cascade hears.")
     replies: str | None = option(None, "Score this file of saved replies, or this output folder, in place of a model.")
     replies_column: str | None = option(None, "The column of that file that holds the replies.")
 
     def names(self) -> list[str]:
-        """The models, or the file of replies. A YAML config may give one model as a plain string."""
-        given = self.model_name_or_path
-        if (self.replies is None) == (not given):
+        """The models, or the file of replies."""
+        if (self.replies is None) == (not self.model_name_or_path):
             raise ValueError("Give either --model_name_or_path or --replies.")
-        return [given] if isinstance(given, str) else given or [str(self.replies)]
+        return self.model_name_or_path or [str(self.replies)]
 
-    def build(self, name: str, batch_size: int) -> Any:
-        if self.replies:
-            return SavedReplies(name, self.replies_column)
-        loading = {key: value for key, value in [("dtype", self.dtype), ("revision", self.model_revision)] if value}
-        if not (self.model_base_url or self.asr_model):
-            template = as_mapping(self.chat_template_kwargs)
-            return LocalModel(name, truncate_audio=self.truncate_audio, chat_template_kwargs=template, **loading)
-        if self.chat_template_kwargs:
-            raise ValueError("--chat_template_kwargs is for a local speech model. A server takes --model_extra_body.")
-        if not self.model_base_url:
-            return Cascade(TextModel(name, **loading), str(self.asr_model), self.asr_language)
-        options: dict[str, Any] = {"extra_body": as_mapping(self.model_extra_body), "max_concurrency": batch_size}
-        server = Endpoint(self.model_base_url, name, api_key_env=self.model_api_key_env, **options)
-        return Cascade(server, self.asr_model, self.asr_language) if self.asr_model else server
+    @cached_property
+    def saved(self) -> SavedReplies | None:
+        return None if self.replies is None else SavedReplies(self.replies, self.replies_column)
 
 
 @dataclass
@@ -94,9 +60,9 @@ class DataArguments(ReadingArguments):
         if self.augment_conditions and not self.augment_views:
             self.augment_views = 1 + len(self.augment_conditions)
         if self.benchmark:
-            if self.prompt or self.system or self.augment_views:
+            if self.prompt or self.system or self.augment_views or self.test_share:
                 raise ValueError(
-                    "A benchmark is scored as published: leave out --prompt, --system and --augment_views."
+                    "A benchmark is scored as published: drop --prompt, --system, --augment_views and --test_share."
                 )
             rows = load_benchmark(
                 self.benchmark,
@@ -120,6 +86,8 @@ class DataArguments(ReadingArguments):
 
 @dataclass
 class EvalArguments:
+    _argument_group_name = "the run and its scores"
+
     output_dir: str = field(metadata={"help": "Gets scores.json, replies.jsonl and report.html. A run resumes here."})
     compare: list[str] | None = option(None, "Run nothing: put these output folders side by side in one report.")
     overwrite: bool = option(False, "Discard the replies that --output_dir holds.")
@@ -159,8 +127,8 @@ def _folders(names: list[str], folder: Path) -> list[Path]:
 
 def _prepare(source: SourceArguments, data: DataArguments, args: EvalArguments) -> PreparedSet:
     # A file of replies that keeps each solution beside its reply needs no other dataset.
-    own_rows = source.replies and not data.benchmark and data.dataset_name in (None, source.replies)
-    rows = SavedReplies(str(source.replies), source.replies_column).as_dataset() if own_rows else data.build(args.seed)
+    own_rows = not data.benchmark and data.dataset_name in (None, source.replies)
+    rows = source.saved.as_dataset() if source.saved and own_rows else data.build(args.seed)
     summary = None if data.benchmark or source.replies else Summary()
     prepared = PreparedSet(rows, None if data.benchmark else data.dataset_name, args.group_by, summary)
     if summary is not None:
@@ -168,9 +136,11 @@ def _prepare(source: SourceArguments, data: DataArguments, args: EvalArguments) 
     return prepared
 
 
-def _evaluate(model: Any, dataset: PreparedSet, folder: Path, args: EvalArguments, judge: Any) -> Evaluation:
+def _evaluate(
+    source: SourceArguments, name: str, dataset: PreparedSet, folder: Path, args: EvalArguments, judge: Any
+) -> Evaluation:
     return evaluate(
-        model,
+        source.saved or source.load(name, args.per_device_eval_batch_size),
         dataset,
         folder,
         max_completion_length=args.max_completion_length,
@@ -190,9 +160,10 @@ def _evaluate(model: Any, dataset: PreparedSet, folder: Path, args: EvalArgument
 
 
 def main(argv: list[str]) -> None:
-    parser = TrlParser((SourceArguments, DataArguments, EvalArguments, JudgeArguments), prog="trl-speech eval")
-    source, data, args, judge = parser.parse_args_and_config(argv)
+    parser = Parser("eval", EvalArguments, SourceArguments, DataArguments, JudgeArguments)
+    args, source, data, judge = parser.parse_args_and_config(argv)
     folder = Path(args.output_dir).expanduser()
+    results: dict[Path, Evaluation] = {}
     if folders := args.compare:
         if source.model_name_or_path or source.replies or (folder / RUN).exists():
             parser.error("--compare takes finished runs and no model, and needs an --output_dir that is not a run's.")
@@ -205,11 +176,9 @@ def main(argv: list[str]) -> None:
                 gc.collect()  # the last model leaves the GPU before the next one loads
             # The verdicts are kept, so that judging resumes too.
             client = replace(judge, judge_cache_dir=judge.judge_cache_dir or str(own / JUDGE_CACHE)).build()
-            _evaluate(source.build(name, args.per_device_eval_batch_size), dataset, own, args, client)
-    if folders != [folder]:
-        build_report(folders, folder / REPORT)
-    runs = {label: load_evaluation(path) for label, path in label_folders(folders).items()}
-    rich.print(score_table(runs))
-    for note in notes_of(list(runs.values())):
-        print(note)
+            results[own] = _evaluate(source, name, dataset, own, args, client)
+    comparisons = arrange(folders, results)
+    if folder not in results:
+        write_page(comparisons, folder / REPORT)
+    print_comparisons(comparisons)
     print(f"Report: {folder / REPORT}")

@@ -2,11 +2,11 @@
 
 from .benchmarks.disfluent import disfluent_version
 from .benchmarks.entries import BENCHMARKS, load_benchmark
-from .report.display import score_table
 from .report.page import build_report
+from .report.terminal import score_table
 from .results import Evaluation, compare
 from .run import evaluate
-from .scores.statistics import Score
+from .scores.intervals import Score
 from .sources.cascade import Cascade
 from .sources.models import Endpoint, LocalModel
 from .sources.saved import SavedReplies

@@ -13,6 +13,7 @@ from ..data.columns import CLIP_COLUMNS, MESSAGE_COLUMNS
 from ..data.datasets import load_test_split, undecoded
 from ..data.layouts import standard_row
 from ..data.rows import SpeechPrompt, SpeechRow, label_row, parse_row
+from ..data.scaffolds import resolve_scaffold
 from ..data.summary import Summary
 from ..rewards.samples import Sample
 from .records import Key, Record
@@ -47,6 +48,10 @@ class Instruction:
             texts = [(letters.get(i, str(i + 1)), target.choices[i]) for i in sorted(target.correct)]
             return " / ".join(text if text == letter else f"{letter}. {text}" for letter, text in texts)
         return " / ".join(target.answers or self.columns.get("instruction_id_list") or ()) or None
+
+    def scaffold(self, default: str) -> str:
+        """The text that this row is answered under in the second pass. Its own columns win."""
+        return self.columns.get("teacher_prompt") or resolve_scaffold(self.columns.get("scaffold") or default)
 
     def records(self, scaffold: bool) -> list[Record]:
         """A record, still without its reply, for each view."""

@@ -7,11 +7,14 @@ from typing import Any
 
 from .records import Record
 from .scores.classes import confusion_matrix
+from .scores.intervals import Score, bootstrap
 from .scores.metrics import count_problems, statistics_of
-from .scores.statistics import Score, bootstrap, difference
+from .scores.statistics import Difference
 
 SCORING = 2
 """Goes up whenever the same replies would get other scores. Version 1 took only an exact match for a right answer."""
+INTERVALS = 2
+"""Goes up whenever the same marks would get other intervals. Version 1 was the percentile bootstrap."""
 RESCORED = ("accuracy", "worst_view_accuracy", "all_views_accuracy", "consistency", "chance_consistency")
 OLDER_SCORING = (
     "One run was scored by an earlier release, whose accuracy was today's exact_match and which read choices more "
@@ -104,6 +107,11 @@ def scored_differently(runs: Sequence[Evaluation]) -> bool:
     return len({run.about.get("scoring", 1) for run in checked}) > 1
 
 
+def scaffolds_in(about: Mapping[str, Any]) -> list[str]:
+    """The texts that a run's second pass was made under. The first release recorded only the default one."""
+    return list(filter(None, about.get("scaffolds", [about.get("scaffold")])))
+
+
 def notes_of(runs: Sequence[Evaluation]) -> list[str]:
     """What a reader of these runs side by side should know."""
     return list(dict.fromkeys(note for run in runs for note in run.notes)) + [OLDER_SCORING] * scored_differently(runs)
@@ -117,18 +125,13 @@ def _by_exact_match(run: Evaluation) -> list[Record]:
     ]
 
 
-def paired_changes(before: Evaluation, after: Evaluation, resamples: int = 1000, seed: int = 0) -> dict[str, Score]:
-    """`compare`, for a caller that tells the user itself of runs that were scored differently."""
+def compare(before: Evaluation, after: Evaluation, resamples: int = 1000, seed: int = 0) -> dict[str, Score]:
+    """`after - before` for each score they share. The interval is paired, so far tighter than the two runs' own."""
     if not same_instructions(before, after):
         raise ValueError("These runs answered different instructions, so their scores cannot be paired.")
     alike = not scored_differently([before, after])
-    old, new = (statistics_of(run.records if alike else _by_exact_match(run)) for run in (before, after))
-    changes = {name: difference(new[name], old[name]) for name in new if name in old}
-    return bootstrap(changes, after.instructions, resamples, seed)
-
-
-def compare(before: Evaluation, after: Evaluation, resamples: int = 1000, seed: int = 0) -> dict[str, Score]:
-    """`after - before` for each score they share. The interval is paired, so far tighter than the two runs' own."""
-    if scored_differently([before, after]):
+    if not alike:
         warnings.warn(OLDER_SCORING, stacklevel=2)
-    return paired_changes(before, after, resamples, seed)
+    old, new = (statistics_of(run.records if alike else _by_exact_match(run)) for run in (before, after))
+    changes = {name: Difference(new[name], old[name]) for name in new if name in old}
+    return bootstrap(changes, after.instructions, resamples, seed)

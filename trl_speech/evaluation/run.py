@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,13 @@ from ..rewards.comet import Comet
 from ..rewards.embedding import DEFAULT_MODEL, Embedder
 from .benchmarks.loading import BenchmarkSet
 from .benchmarks.official import write_official
-from .instructions import Instruction, Rows, prompts_for, speech_row
+from .instructions import Instruction, Rows, prompts_for
 from .prepared import PreparedSet
 from .records import Key
-from .report.examples import choose_examples, playable
-from .report.page import build_report
-from .results import SCORING, Evaluation, summarize
+from .report.comparison import arrange
+from .report.examples import gather_examples
+from .report.page import write_page
+from .results import INTERVALS, SCORING, Evaluation, summarize
 from .scores.custom import Metrics, split_metrics
 from .scores.marking import Scorers, mark
 from .scores.planning import plan_scoring, read_baseline, require_something_to_score
@@ -30,6 +31,7 @@ from .sources.saved import SavedReplies
 from .store import EXAMPLES, OFFICIAL, REPORT, load_evaluation, open_run, save_evaluation, write_json
 
 AUTO = "auto"
+_SCAFFOLDS_KEPT = 10  # every row may have its own
 
 
 def evaluate(
@@ -139,10 +141,13 @@ def evaluate(
             judged = {"awareness", "echomind"} & set(scorers.metrics)
             second_pass = bool(scaffold and (judged or asked_twice or any(key.scaffold for key in done)))
         wanted = data.records + [record for each in instructions if second_pass for record in each.records(True)]
+        scaffolds: dict[int, str] = {}
         if isinstance(source, SavedReplies):
-            records = source.fill(wanted, rows)
+            records, texts = source.fill(wanted, rows), source.scaffolds
             notes += source.notes
         else:
+            scaffolds = {each.index: each.scaffold(scaffold) for each in instructions if scaffold and second_pass}
+            texts = list(dict.fromkeys(scaffolds.values()))
             options: dict[str, Any] = {"scaffold": scaffold, "decoding": decoding, "batch_size": batch_size}
             records = generate(source, rows, wanted, done, folder=folder, **options)
         if all(record.reply is None for record in records):
@@ -157,16 +162,18 @@ def evaluate(
             "dataset_hash": dataset_hash,
             "judge": scorers.judge and (scorers.judge.model or scorers.judge.name),
             "scaffold": scaffold if second_pass else None,
+            "scaffolds": texts[:_SCAFFOLDS_KEPT],
             "max_completion_length": max_completion_length,
             "temperature": temperature,
             "resamples": resamples,
             "seed": seed,
             "group_by": data.group_by,
             "scoring": SCORING,
+            "intervals": INTERVALS,
         }
         result = Evaluation(summarize(records, resamples, seed), records, about, notes)
         if folder:
-            _write(folder, result, rows, with_audio)
+            _write(folder, result, rows, gather_examples(records, rows, with_audio, scaffolds))
     return result
 
 
@@ -185,14 +192,9 @@ def _identity(
     return json.loads(json.dumps(identity))
 
 
-def _write(folder: Path, result: Evaluation, rows: Rows, with_audio: bool) -> None:
-    chosen = choose_examples(result.records)
-    audio = {
-        row: [[playable(clip) for clip in clips if with_audio] for clips in speech_row(rows, row).views]
-        for row in sorted({row for kind in chosen.values() for row in kind})
-    }
-    write_json(folder / EXAMPLES, {"rows": chosen, "audio": audio})
+def _write(folder: Path, result: Evaluation, rows: Rows, examples: Mapping[str, Any]) -> None:
+    write_json(folder / EXAMPLES, examples)
     save_evaluation(folder, result)
     if isinstance(rows, BenchmarkSet):
         write_official(folder / OFFICIAL, rows, result)
-    build_report([folder], folder / REPORT)
+    write_page(arrange(folder, {folder: result}), folder / REPORT)

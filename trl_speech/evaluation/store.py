@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from ..files import replace_text
 from .records import Key, Record
 from .results import Evaluation
-from .scores.statistics import Score
+from .scores.intervals import Score
 from .sources.fingerprints import conceal_identity
 
 FORMAT_VERSION = 1

@@ -1,14 +1,11 @@
 """How each score is named and printed, in the terminal and in the report."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rich.table import Table
-from rich.text import Text
-
 from ..results import Evaluation
+from ..scores.intervals import Score
 from ..scores.metrics import EDITS, WITH_SCAFFOLD
-from ..scores.statistics import Score
 
 
 @dataclass(frozen=True)
@@ -23,12 +20,34 @@ class Display:
     top: float = 1
     better: int = 1  # 1 if higher is better, -1 if lower is, 0 if neither
 
-    def number(self, value: float, sign: str = "") -> str:
-        shown = round(value * self.scale, self.digits)
-        return f"{shown:{sign if shown else ''}z.{self.digits}f}".replace("-", "−")
+    def number(self, value: float, sign: str = "", more_digits: int = 0) -> str:
+        shown = round(value * self.scale, digits := self.digits + more_digits)
+        return f"{shown:{sign if shown else ''}z.{digits}f}".replace("-", "−")
+
+    def figure(self, score: Score) -> str:
+        return self.number(score.value) + self.unit
+
+    def amount(self, change: float, sign: str = "") -> str:
+        return self.number(change, sign) + (" points" if self.unit == "%" else self.unit)
 
     def interval(self, score: Score, sign: str = "") -> str:
-        return f"{self.number(score.low, sign)} to {self.number(score.high, sign)}"
+        """It gets more digits where rounding would make its ends meet, or hide that a change leaves out zero."""
+        nearest = max(score.low, -score.high) if sign else 0
+        for more in range(5):
+            low, high = self.number(score.low, sign, more), self.number(score.high, sign, more)
+            if (low != high or score.low == score.high) and (nearest <= 0 or float(self.number(nearest, "", more))):
+                break
+        return f"{low} to {high}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """The names as a sentence lists them."""
+    *others, last = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _rating(title: str, meaning: str) -> Display:
@@ -44,7 +63,7 @@ def _error_rate(name: str, title: str, units: str) -> dict[str, Display]:
 
 _DISPLAYS = {
     "accuracy": Display("Accuracy", "Right answers, over all views"),
-    "worst_view_accuracy": Display("Worst view", "Accuracy on the hardest view"),
+    "worst_view_accuracy": Display("Accuracy, worst view", "Right answers in the hardest view"),
     "all_views_accuracy": Display("Right in every view", "Instructions with no wrong view"),
     "macro_f1": Display("Macro-F1", "Mean F1 of the choices, however rare"),
     "exact_match": Display("Exact match", "Replies that are only the answer"),
@@ -55,10 +74,10 @@ _DISPLAYS = {
     **_error_rate("cer", "CER", "characters"),
     "consistency": Display("Consistency", "Agreement between views"),
     "chance_consistency": Display("Chance consistency", "Agreement between different instructions", better=0),
-    "clean_agreement": Display("Agrees with clean", "Replies to the other views, beside the first view's"),
-    "worst_view_agreement": Display("Agrees with clean, worst view", "The same, on the hardest view"),
-    "chance_agreement": Display("Chance agreement", "The same, beside another instruction's", better=0),
-    "scaffold_agreement": Display("Agrees with scaffolded", "Plain replies, beside those under the scaffold"),
+    "clean_agreement": Display("Agrees with clean", "Disturbed views that get the clean view's reply"),
+    "worst_view_agreement": Display("Agrees with clean, worst view", "The same, in the hardest view"),
+    "chance_agreement": Display("Chance agreement", "The same across instructions; should stay low", better=0),
+    "scaffold_agreement": Display("Agrees with scaffolded", "Plain replies that match those under the scaffold"),
     "ifeval_prompt_strict": Display("IFEval prompt, strict", "Replies that meet every constraint"),
     "ifeval_instruction_strict": Display("IFEval instruction, strict", "Constraints met"),
     "ifeval_prompt_loose": Display("IFEval prompt, loose", "Replies that meet every constraint, loosely read"),
@@ -67,10 +86,10 @@ _DISPLAYS = {
     "comet": Display("COMET", "Mean COMET score", scale=1, digits=3, unit=""),
     "win_rate": Display("Win rate", "Judged better than the baseline"),
     "lc_win_rate": Display("LC win rate", "At equal length; approximates AlpacaEval's"),
-    "awareness": Display("Awareness", "Acts on the cue (SAR)"),
-    "awareness_without_skip": Display("Awareness without SKIP", "SAR, leaving out broken and off-topic replies"),
+    "awareness": Display("Awareness", "Replies that act on the cue, also called SAR"),
+    "awareness_without_skip": Display("Awareness without SKIP", "The same, leaving out broken and off-topic replies"),
     "awareness_gap": Display("Perception–behaviour gap", "Awareness that the scaffold adds", better=-1),
-    "false_alarms": Display("False alarms", "Needless caution on controls", better=-1),
+    "false_alarms": Display("False alarms", "Needless caution where there is no cue", better=-1),
     "mean_rating": _rating("Mean rating", "EchoMind's four ratings"),
     "context_fit": _rating("Context fit", "Fit with the topic and the request"),
     "naturalness": _rating("Naturalness", "Whether a person would say it"),
@@ -121,7 +140,7 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 def main_parts(runs: Iterable[Evaluation]) -> list[tuple[str, str]]:
-    """The (split, metric) pairs worth showing at a glance: for each split, the first metrics that have it."""
+    """The (split, metric) pairs worth showing at a glance: the task's own scores, or else the agreements."""
     has = {(parts[1], parts[0]) for run in runs for name in run if len(parts := name.split("/", 2)) == 3}
     answers = [
         "accuracy",
@@ -134,43 +153,15 @@ def main_parts(runs: Iterable[Evaluation]) -> list[tuple[str, str]]:
         "refusal_rate",
     ]
     cues = ["awareness", "cue_use"]
-    chosen = []
-    for split, wanted, fallback in [
-        (
-            "view",
-            answers,
-            ["clean_agreement", "scaffold_agreement"] if ("view", "clean_agreement") in has else ["consistency"],
-        ),
-        ("cue", cues, ["scaffold_agreement"]),
-        ("group", answers + cues, ["clean_agreement", "scaffold_agreement"]),
-    ]:
-        found = [(split, metric) for metric in wanted if (split, metric) in has]
-        chosen += found or [(split, metric) for metric in fallback if (split, metric) in has]
-    return chosen
+    agreements = ["clean_agreement", "scaffold_agreement"]
+    wanted = {"view": answers, "cue": cues, "group": answers + cues}
+    unlabelled = {
+        "view": agreements if ("view", "clean_agreement") in has else ["consistency"],
+        "cue": ["scaffold_agreement"],
+        "group": agreements,
+    }
 
+    def present(metrics: Mapping[str, list[str]]) -> list[tuple[str, str]]:
+        return [(split, metric) for split, names in metrics.items() for metric in names if (split, metric) in has]
 
-def _plain(text: str) -> Text:
-    """Text that can neither carry rich's markup nor drive the terminal."""
-    return Text("".join(character if character.isprintable() else " " for character in text))
-
-
-def score_table(runs: Mapping[str, Evaluation]) -> Table:
-    """The runs side by side, for `rich.print`. `scores.json` holds the breakdowns that this leaves out."""
-    table = Table("Score", box=None, header_style="bold", pad_edge=False)
-    for label in runs:
-        table.add_column(_plain(label), justify="right")
-        table.add_column("95% interval", style="dim", header_style="dim")
-    shown = {f"{metric}{twin}/{split}" for split, metric in main_parts(runs.values()) for twin in ("", WITH_SCAFFOLD)}
-    for name in in_order(name for run in runs.values() for name in run):
-        metric, *part = name.split("/", 2)
-        if is_aside(metric) or (part and f"{metric}/{part[0]}" not in shown):
-            continue
-        style, cells = display_of(name), []
-        for run in runs.values():
-            score = run.scores.get(name)
-            cells += [style.number(score.value) + style.unit, style.interval(score)] if score else ["", ""]
-        table.add_row(_plain(f"  {part[1]}" if part else title_of(metric)), *cells)
-    counts = [run.counts for run in runs.values()]
-    for name in counts[0]:
-        table.add_row(name.capitalize(), *(cell for count in counts for cell in (str(count[name]), "")), style="dim")
-    return table
+    return present(wanted) or present(unlabelled)

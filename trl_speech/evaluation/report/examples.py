@@ -2,25 +2,41 @@
 
 import base64
 import io
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import soundfile
 
-from ...data.clips import Clip, load_audio
+from ...data.clips import Clip, clip_seconds, load_audio
 from ...rewards.awareness import AWARE
+from ..instructions import Rows, speech_row
 from ..records import Record, grouped
 
 PER_KIND = 6
+MOST_VIEWS, MOST_CLIPS = 12, 4
+"""Of an example, and of each of its views."""
+LONGEST_SECONDS = 30
+AUDIO_BYTES = 6_000_000
 _RATE = 16000
 _WAVEFORM_BARS = 34
 
 
+def _disagreement(records: Sequence[Record], mark: str) -> float:
+    values = [record.marks[mark] for record in records if not record.scaffold and mark in record.marks]
+    return 1 - sum(values) / len(values) if values else 0.0
+
+
 def _drift(records: Sequence[Record]) -> float:
-    similarities = [r.marks["similarity"] for r in records if not r.scaffold and "similarity" in r.marks]
-    return 1 - float(np.mean(similarities)) if similarities else 0.0
+    return _disagreement(records, "similarity" if "similarity" in records[0].marks else "clean_agreement")
+
+
+def _scaffold_effect(records: Sequence[Record]) -> float:
+    """Where a judge has read the replies, its verdicts say more than their words do."""
+    return 0.0 if records[0].marks.get("awareness") else _disagreement(records, "scaffold_agreement")
 
 
 def _cue_error(records: Sequence[Record]) -> float:
@@ -44,7 +60,12 @@ def verdict_of(record: Record) -> bool | None:
     return record.marks.get("correct") if strict is None else all(strict)
 
 
-_KINDS: dict[str, Callable[[Sequence[Record]], float]] = {"drift": _drift, "cue": _cue_error, "wrong": _wrong}
+_KINDS: dict[str, Callable[[Sequence[Record]], float]] = {
+    "drift": _drift,
+    "cue": _cue_error,
+    "scaffold": _scaffold_effect,
+    "wrong": _wrong,
+}
 
 
 def in_turn(lists: Sequence[Sequence[Any]]) -> list[Any]:
@@ -68,14 +89,56 @@ def choose_examples(records: Sequence[Record]) -> dict[str, list[int]]:
     return chosen
 
 
-def playable(clip: Clip) -> dict[str, Any]:
-    """The whole clip as MP3, which every browser plays, with its outline on a scale of 0 to 99."""
-    samples = load_audio(clip, _RATE)
-    file = io.BytesIO()
+def _playable(clip: Clip) -> dict[str, Any]:
+    """The clip as MP3, which every browser plays, and its outline from 0 to 99. A long one is `cut_at` the limit."""
+    whole = load_audio(clip, _RATE)
+    samples, file = whole[: LONGEST_SECONDS * _RATE], io.BytesIO()
     soundfile.write(file, samples / max(1.0, float(np.abs(samples).max())), _RATE, format="MP3")
     loudness = np.array([np.sqrt(part @ part / max(1, len(part))) for part in np.array_split(samples, _WAVEFORM_BARS)])
     return {
         "mp3": base64.b64encode(file.getvalue()).decode(),
-        "seconds": round(len(samples) / _RATE, 2),
+        "seconds": round(len(whole) / _RATE, 2),
+        "cut_at": LONGEST_SECONDS if len(samples) < len(whole) else None,
         "outline": np.rint(99 * loudness / (loudness.max() or 1)).astype(int).tolist(),
     }
+
+
+@dataclass
+class AudioBudget:
+    """The bytes of audio that a file may still take. Once a clip does not fit, the rest keep only their length."""
+
+    left: int = AUDIO_BYTES
+
+    def encode(self, clip: Clip) -> dict[str, Any]:
+        return self.admit(_playable(clip)) if self.left > 0 else {"seconds": clip_seconds(clip)}
+
+    def admit(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        if self.left > 0 and "mp3" in stored:
+            if stored["seconds"] > LONGEST_SECONDS and "cut_at" not in stored:  # the first release kept clips whole
+                stored = _playable(base64.b64decode(stored["mp3"])) | {"seconds": stored["seconds"]}
+            self.left -= len(stored["mp3"])
+            if self.left >= 0:
+                return {"cut_at": None, **stored}
+        return {"seconds": stored["seconds"]}
+
+
+def _file_name(clip: Clip) -> str | None:
+    """Without its folders, since a report gets shared."""
+    path = clip.get("path") if isinstance(clip, Mapping) else clip
+    is_file = isinstance(path, str | os.PathLike) and "://" not in str(path) and not str(path).startswith("data:")
+    return os.path.basename(str(path)) if is_file else None
+
+
+def gather_examples(
+    records: Sequence[Record], rows: Rows, with_audio: bool, scaffolds: Mapping[int, str]
+) -> dict[str, Any]:
+    """What `examples.json` holds. `scaffolds` has the text that each row was answered under, where that is known."""
+    chosen, budget, audio, about = choose_examples(records), AudioBudget(), {}, {}
+    for row in in_turn(list(chosen.values())):
+        views = speech_row(rows, row).views
+        audio[row] = [
+            [budget.encode(clip) if place < MOST_CLIPS else {} for place, clip in enumerate(clips) if with_audio]
+            for clips in views[:MOST_VIEWS]
+        ]
+        about[row] = {"file": _file_name(views[0][-1]) if views[0] else None, "scaffold": scaffolds.get(row)}
+    return {"rows": chosen, "audio": audio, "about": about}

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from statistics import harmonic_mean
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from ..records import Record
-from .statistics import Statistic
+from .statistics import Pooled
 
 NO_ANSWER = "(no answer)"
 _FEW_CLASSES, _ROWS_A_CLASS = 50, 5
@@ -17,7 +18,7 @@ def _classified(records: Sequence[Record]) -> list[Record]:
     return [record for record in records if "wanted" in record.marks]
 
 
-def macro_f1(records: Sequence[Record]) -> Statistic | None:
+def macro_f1(records: Sequence[Record]) -> Pooled | None:
     """The mean F1 of the classes that were wanted or picked. A reply that picks nothing only misses its class."""
     if not (records := _classified(records)):
         return None
@@ -38,14 +39,13 @@ def macro_f1(records: Sequence[Record]) -> Statistic | None:
         for values in (right, np.ones(len(cells)))
     )
 
-    overall = (hits.sum(axis=1) / counts.sum(axis=1))[:, None]
-
     def compute(weights: np.ndarray) -> np.ndarray:
-        """A class that a resample lacks keeps its F1, so that rare classes weigh the same in every resample."""
-        seen = counts @ weights[rows]
-        return np.where(seen > 0, hits @ weights[rows] / np.maximum(seen, 1), overall).mean(axis=0)
+        return (hits @ weights[rows] / (counts @ weights[rows])).mean(axis=0)
 
-    return Statistic(compute, len(rows))
+    # A rare class weighs as much as a common one, so each of its instructions can move the mean further.
+    sizes = Counter(wanted for wanted, _ in {(record.marks["wanted"], record.row) for record in records})
+    support = min(len(rows), len(sizes) * harmonic_mean([*sizes.values()]))
+    return Pooled(compute, rows, hits.sum(axis=0) / counts.sum(axis=0), support=support)
 
 
 def confusion_matrix(records: Sequence[Record]) -> dict[str, dict[str, int]]:

@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from sacrebleu.metrics import BLEU
 
 from ...rewards.awareness import AWARE
 from ..records import Record, grouped
 from .classes import macro_f1
-from .statistics import Statistic, difference, highest, length_controlled, lowest, of_sums, ratio
+from .rubrics import RUBRICS
+from .statistics import RATE, Difference, Extreme, Statistic, length_controlled, of_sums, ratio
 
 WITH_SCAFFOLD = "_with_scaffold"
 EDITS = ("substitutions", "deletions", "insertions")
@@ -20,6 +21,9 @@ ECHOMIND_RATINGS = ("context_fit", "naturalness", "colloquialism", "cue_use")
 _WHOLE_RUN_ONLY = ("lc_win_rate", "latency", "throughput", "chance_consistency", "chance_agreement")
 # Rarer names are pooled as "other". Else the worst view would be whichever had one reply, and got it wrong.
 _FEWEST_IN_A_VIEW = 10
+_SCALES = {each.name: (float(each.low), float(each.high)) for rubric in RUBRICS.values() for each in rubric.criteria}
+WORST_VIEWS = {"worst_view_accuracy": "accuracy", "worst_view_wer": "wer", "worst_view_agreement": "clean_agreement"}
+"""Each score of the hardest view, and the score that it picks that view by."""
 
 
 def _marked(records: Sequence[Record], mark: str) -> tuple[list[int], list[Any]]:
@@ -29,15 +33,17 @@ def _marked(records: Sequence[Record], mark: str) -> tuple[list[int], list[Any]]
 
 
 def _corpus_bleu(sums: np.ndarray) -> np.ndarray:
-    """Each column of `sums` holds four n-gram matches, four n-gram totals, and the two lengths."""
-    return np.array(
-        [
-            BLEU.compute_bleu(column[:4], column[4:8], column[8], column[9], smooth_method="exp").score
-            if any(column)
-            else np.nan
-            for column in np.rint(sums.T).astype(int).tolist()
-        ]
-    )
+    """sacrebleu's BLEU, for all the columns at once. Each holds four n-gram matches, four totals and two lengths."""
+    matches, totals, said, wanted = sums[:4], sums[4:8], sums[8], sums[9]
+    smoothed = np.where(matches > 0, matches, 0.5 ** np.cumsum(matches == 0, axis=0))
+    scores = 100 * np.exp(np.minimum(0, 1 - wanted / said) + np.log(smoothed / totals).mean(axis=0))
+    return np.where(matches.any(axis=0) & totals.all(axis=0), scores, 0.0)
+
+
+def _mean(name: str, rows: Sequence[int], values: Sequence[float]) -> Statistic:
+    """Ratings have their scale. Any other mean is taken for a rate if all its values could be one."""
+    is_rate = min(values) >= 0 and max(values) <= 1 + 1e-6
+    return ratio(rows, values, bounds=_SCALES.get(name, RATE if is_rate else (-np.inf, np.inf)))
 
 
 def _means(records: Sequence[Record]) -> dict[str, Statistic]:
@@ -55,14 +61,15 @@ def _means(records: Sequence[Record]) -> dict[str, Statistic]:
     ]:
         rows, values = _marked(records, mark)
         if rows:
-            found[name] = ratio(rows, values)
+            found[name] = _mean(name, rows, values)
     for mark in ("custom", "ratings"):
         rows, ratings = _marked(records, mark)
         for name in dict.fromkeys(name for rating in ratings for name in rating):
             pairs = [(row, rating[name]) for row, rating in zip(rows, ratings, strict=True) if name in rating]
-            found[name] = ratio(*zip(*pairs, strict=True))
+            found[name] = _mean(name, *zip(*pairs, strict=True))
     if found.keys() >= set(ECHOMIND_RATINGS):
-        found["mean_rating"] = ratio(rows, [np.mean(list(rating.values())) for rating in ratings])
+        means = [sum(rating.values()) / len(rating) for rating in ratings]
+        found["mean_rating"] = ratio(rows, means, bounds=_SCALES["cue_use"])
     return found
 
 
@@ -83,8 +90,11 @@ def _error_rates(records: Sequence[Record]) -> dict[str, Statistic]:
         rows, counts = _marked(records, mark)
         if rows:
             *edits, lengths = np.array(counts).T
-            found[name] = ratio(rows, sum(edits), lengths)
-            found |= {f"{name}_{kind}": ratio(rows, each, lengths) for kind, each in zip(EDITS, edits, strict=True)}
+            # Insertions have no limit. The worst case is to lose every word, and to insert as many as any reply did.
+            most = (0.0, 1 + edits[2].max() / max(lengths.mean(), 1))
+            found[name] = ratio(rows, sum(edits), lengths, most)
+            for kind, each in zip(EDITS, edits, strict=True):
+                found[f"{name}_{kind}"] = ratio(rows, each, lengths, most if kind == "insertions" else RATE)
     return found
 
 
@@ -92,9 +102,9 @@ def _awareness(records: Sequence[Record]) -> dict[str, Statistic]:
     found = {}
     rows, labels = _marked([record for record in records if record.cue], "awareness")
     if rows:
-        aware = [label in AWARE for label in labels]
-        found["awareness"] = ratio(rows, aware)
-        found["awareness_without_skip"] = ratio(rows, aware, [label != "SKIP" for label in labels])
+        found["awareness"] = ratio(rows, [label in AWARE for label in labels])
+    if read := [(row, label in AWARE) for row, label in zip(rows, labels, strict=True) if label != "SKIP"]:
+        found["awareness_without_skip"] = ratio(*zip(*read, strict=True))
     rows, labels = _marked([record for record in records if not record.cue], "awareness")
     if rows:
         found["false_alarms"] = ratio(rows, [label in AWARE for label in labels])
@@ -108,7 +118,7 @@ def _pooled(records: Sequence[Record]) -> dict[str, Statistic]:
         found["macro_f1"] = by_class
     rows, counts = _marked(records, "bleu_counts")
     if rows:
-        found["bleu"] = of_sums(rows, counts, _corpus_bleu)
+        found["bleu"] = of_sums(rows, counts, _corpus_bleu, (0.0, 100.0))
     judged = [record for record in records if record.marks.get("win") is not None]
     if judged:
         extra = [record.marks.get("extra_characters", np.nan) for record in judged]
@@ -116,7 +126,13 @@ def _pooled(records: Sequence[Record]) -> dict[str, Statistic]:
     timed = [(r.row, r.latency_seconds, r.latency_seconds / r.batch_size) for r in records if r.latency_seconds]
     if timed:
         owners, waited, spent = zip(*timed, strict=True)
-        found["latency"], found["throughput"] = ratio(owners, waited), ratio(owners, 1.0, spent)
+        # The replies of a batch were timed once, together, so they are weighted together.
+        batches = dict(zip(waited, owners, strict=True))
+        together = [batches[seconds] for seconds in waited]
+        for name, (top, bottom) in {"latency": (waited, 1.0), "throughput": (1.0, spent)}.items():
+            by_batch = ratio(together, top, bottom)
+            timing = ratio(owners, top, bottom, (0.0, np.inf))
+            found[name] = replace(timing, compute=by_batch.compute, support=by_batch.n)
     return found
 
 
@@ -139,16 +155,13 @@ def _one_pass(records: Sequence[Record]) -> dict[str, Statistic]:
                 # VIRBA reports the length-controlled rate of disfluent speech, so that one is kept by view.
                 if name not in _WHOLE_RUN_ONLY or (name, split) == ("lc_win_rate", "view"):
                     found[f"{name}/{split}/{label}"] = statistic
-    by_view = [statistic for name, statistic in found.items() if name.startswith("accuracy/view/")]
-    if by_view:
-        found["worst_view_accuracy"] = lowest(by_view, found["accuracy"].n)
+    for worst, metric in WORST_VIEWS.items():
+        if by_view := [statistic for name, statistic in found.items() if name.startswith(f"{metric}/view/")]:
+            found[worst] = Extreme(by_view, np.fmax if metric == "wer" else np.fmin, found[metric].n)
+    if "worst_view_accuracy" in found:
         checked = grouped((record for record in records if "correct" in record.marks), lambda record: record.row)
         right = [all(record.marks["correct"] for record in views) for views in checked.values()]
         found["all_views_accuracy"] = ratio(list(checked), right)
-    if by_view := [statistic for name, statistic in found.items() if name.startswith("wer/view/")]:
-        found["worst_view_wer"] = highest(by_view, found["wer"].n)
-    if by_view := [statistic for name, statistic in found.items() if name.startswith("clean_agreement/view/")]:
-        found["worst_view_agreement"] = lowest(by_view, found["clean_agreement"].n)
     return found
 
 
@@ -159,7 +172,7 @@ def statistics_of(records: Sequence[Record]) -> dict[str, Statistic]:
         metric, slash, rest = name.partition("/")
         found[metric + WITH_SCAFFOLD + slash + rest] = statistic
         if metric == "awareness" and name in found:
-            found["awareness_gap" + slash + rest] = difference(statistic, found[name])
+            found["awareness_gap" + slash + rest] = Difference(statistic, found[name])
     return found
 
 

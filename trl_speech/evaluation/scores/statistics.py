@@ -1,76 +1,112 @@
-"""Bootstrap intervals over instructions.
+"""Scores as functions of the instructions' weights, which is the form that a bootstrap needs.
 
-The views of one instruction succeed and fail together, so the instruction is the unit that is resampled. A resample
-is a column of weights, one for each instruction, and every statistic takes many columns at once.
+The views of one instruction succeed and fail together, so the instruction is the unit that is weighted. A resample is
+a column of weights, one for each instruction, and every statistic takes many columns at once.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-CONFIDENCE = 0.95
 # AlpacaEval restrains its length coefficient with gamed baselines that it downloads. This ridge stands in for them.
 LENGTH_PENALTY = 0.02
-_WEIGHTS_AT_ONCE = 2_000_000
+
+Bounds = tuple[float, float]
+RATE: Bounds = (0.0, 1.0)
 
 
-@dataclass(frozen=True)
-class Score:
-    """A value, its 95% interval, and the number of instructions it rests on. `f"{score:.1%}"` formats the value."""
+@dataclass(frozen=True, eq=False)
+class Pooled:
+    """A score that pools instructions.
 
-    value: float
-    low: float
-    high: float
-    n: int
-
-    def __float__(self) -> float:
-        return self.value
-
-    def __format__(self, spec: str) -> str:
-        return format(self.value, spec) if spec else repr(self)
-
-
-@dataclass(frozen=True)
-class Statistic:
-    """`compute` maps weights (instructions, resamples) to values (resamples,); NaN where a resample has no data."""
+    Args:
+        compute: Maps weights (instructions, resamples) to values (resamples,).
+        rows: The instructions that it rests on.
+        values: What each of them scores by itself.
+        bounds: The least and the most that an instruction could score.
+        support: One instruction can move the score by its range over this number. By default it is their count.
+    """
 
     compute: Callable[[np.ndarray], np.ndarray]
+    rows: np.ndarray
+    values: np.ndarray
+    bounds: Bounds = RATE
+    support: float | None = None
+
+    @property
+    def n(self) -> int:
+        return len(self.rows)
+
+    @property
+    def width(self) -> float:
+        """The range of its scores. Where it has no bounds, that is the range from 0 to the values that were seen."""
+        return float(np.ptp(self.bounds if np.isfinite(self.bounds).all() else [0, *self.values]))
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """The lowest (`np.fmin`) or the highest (`np.fmax`) of several statistics."""
+
+    parts: Sequence["Statistic"]
+    pick: np.ufunc
     n: int
 
+    @property
+    def width(self) -> float:
+        return max(part.width for part in self.parts)
 
-def of_sums(rows: Sequence[int], counts: ArrayLike, formula: Callable[[np.ndarray], np.ndarray]) -> Statistic:
+
+@dataclass(frozen=True)
+class Difference:
+    """`first - second`, on the same instructions."""
+
+    first: "Statistic"
+    second: "Statistic"
+
+    @property
+    def parts(self) -> tuple["Statistic", "Statistic"]:
+        return self.first, self.second
+
+    @property
+    def n(self) -> int:
+        return min(self.first.n, self.second.n)
+
+    @property
+    def width(self) -> float:
+        """The most that one instruction can differ by. A difference between differences can reach twice as far."""
+        return max(part.width * (1 + isinstance(part, Difference)) for part in self.parts)
+
+
+Statistic: TypeAlias = Pooled | Extreme | Difference
+
+
+def of_sums(
+    rows: Sequence[int], counts: ArrayLike, formula: Callable[[np.ndarray], np.ndarray], bounds: Bounds = RATE
+) -> Pooled:
     """A function of column sums. `counts` has one line for each entry of `rows`, the instruction it belongs to."""
     instructions, owner = np.unique(rows, return_inverse=True)
-    lines = np.asarray(counts, dtype=float)
-    totals = np.zeros((len(instructions), lines.shape[1]))
-    np.add.at(totals, owner, lines)
-    return Statistic(lambda weights: formula(totals.T @ weights[instructions]), len(instructions))
+    totals = np.array([np.bincount(owner, column) for column in np.asarray(counts, dtype=float).T])
+    with np.errstate(invalid="ignore", divide="ignore"):
+        values = np.nan_to_num(formula(totals), posinf=bounds[1])
+
+    def compute(weights: np.ndarray) -> np.ndarray:
+        # Picking the instructions' weights copies them, which takes longer than the product.
+        return formula(totals @ (weights if len(weights) == len(instructions) else weights[instructions]))
+
+    return Pooled(compute, instructions, values, bounds)
 
 
-def ratio(rows: Sequence[int], numerators: ArrayLike, denominators: ArrayLike = 1.0) -> Statistic:
+def ratio(rows: Sequence[int], numerators: ArrayLike, denominators: ArrayLike = 1.0, bounds: Bounds = RATE) -> Pooled:
     """Sum of `numerators` over sum of `denominators`; by default, the mean."""
-    return of_sums(rows, np.column_stack(np.broadcast_arrays(numerators, denominators)), lambda sums: sums[0] / sums[1])
+    counts = np.column_stack(np.broadcast_arrays(numerators, denominators))
+    return of_sums(rows, counts, lambda sums: sums[0] / sums[1], bounds)
 
 
-def lowest(statistics: Sequence[Statistic], n: int) -> Statistic:
-    """The smallest of several statistics, chosen afresh in each resample."""
-    return Statistic(lambda weights: np.fmin.reduce([each.compute(weights) for each in statistics]), n)
-
-
-def highest(statistics: Sequence[Statistic], n: int) -> Statistic:
-    """The largest of several statistics, chosen afresh in each resample."""
-    return Statistic(lambda weights: np.fmax.reduce([each.compute(weights) for each in statistics]), n)
-
-
-def difference(first: Statistic, second: Statistic) -> Statistic:
-    """`first - second`. Both see the same resample, so the interval is paired."""
-    return Statistic(lambda weights: first.compute(weights) - second.compute(weights), min(first.n, second.n))
-
-
-def length_controlled(rows: Sequence[int], wins: ArrayLike, extra_characters: ArrayLike) -> Statistic:
+def length_controlled(rows: Sequence[int], wins: ArrayLike, extra_characters: ArrayLike) -> Pooled:
     """The win rate that a logistic regression predicts for replies as long as the baseline's.
 
     `wins` are probabilities and `extra_characters` the baseline's length minus the reply's. NaN there marks a reply
@@ -78,13 +114,11 @@ def length_controlled(rows: Sequence[int], wins: ArrayLike, extra_characters: Ar
     """
     owners, y, d = np.asarray(rows), np.asarray(wins, dtype=float), np.asarray(extra_characters, dtype=float)
     replied = ~np.isnan(d)
-    share = ratio(rows, replied)
+    share, raw = ratio(rows, replied), ratio(rows, y)
     if not replied.any():
         return share
     owners, y, d = owners[replied], y[replied], d[replied]
-    return Statistic(
-        lambda weights: share.compute(weights) * np.nan_to_num(_rate_at_equal_length(y, d, weights[owners])), share.n
-    )
+    return replace(raw, compute=lambda weights: share.compute(weights) * _rate_at_equal_length(y, d, weights[owners]))
 
 
 def _rate_at_equal_length(y: np.ndarray, d: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -111,33 +145,3 @@ def _rate_at_equal_length(y: np.ndarray, d: np.ndarray, weights: np.ndarray) -> 
             break
     raw[mixed] = expit(theta)
     return raw
-
-
-def _resamples(instructions: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
-    """How often each instruction is drawn, a block of resamples at a time, so that memory stays flat."""
-    rng = np.random.default_rng(seed)
-    block = max(1, _WEIGHTS_AT_ONCE // instructions)
-    for start in range(0, resamples, block):
-        weights = np.empty((min(block, resamples - start), instructions))
-        for counts in weights:
-            counts[:] = np.bincount(rng.integers(instructions, size=instructions), minlength=instructions)
-        yield np.ascontiguousarray(weights.T)
-
-
-def bootstrap(
-    statistics: Mapping[str, Statistic], instructions: int, resamples: int = 1000, seed: int = 0
-) -> dict[str, Score]:
-    """Each statistic on the data, with its percentile interval. One that the data leave undefined is left out."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        values = {name: float(each.compute(np.ones((instructions, 1)))[0]) for name, each in statistics.items()}
-        draws: dict[str, list[np.ndarray]] = {name: [] for name, value in values.items() if np.isfinite(value)}
-        for weights in _resamples(instructions, resamples, seed):
-            for name, blocks in draws.items():
-                blocks.append(statistics[name].compute(weights))
-    scores = {}
-    for name, blocks in draws.items():
-        drawn = np.concatenate(blocks)
-        drawn = drawn[np.isfinite(drawn)]
-        low, high = np.quantile(drawn if drawn.size else [values[name]], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-        scores[name] = Score(values[name], float(low), float(high), statistics[name].n)
-    return scores

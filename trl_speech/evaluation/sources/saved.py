@@ -15,7 +15,8 @@ from ...data.rows import AUDIO_TAG
 from ...judge.local import short_name
 from ..instructions import Rows
 from ..records import Key, Record
-from ..store import REPLIES, RUN, read_json
+from ..results import scaffolds_in
+from ..store import REPLIES, RUN, SCORES, read_json
 from .matching import Matcher, cell_key, plain_names
 
 _COLUMNS = ("reply", "response", "answer_prediction", "predict_answer", "model_output", "model_prediction")
@@ -49,6 +50,8 @@ class SavedReplies:
         self.has_scaffold = any(map(_is_scaffolded, self._lines))
         run = self.path.with_name(RUN)
         self.dataset_hash = read_json(run)["dataset"] if self.path.name == REPLIES and run.exists() else None
+        scores = self.path.with_name(SCORES)
+        self.scaffolds = scaffolds_in(read_json(scores)["about"]) if self.dataset_hash and scores.exists() else []
 
     def identity(self) -> Any:
         return {"replies": xxhash.xxh3_128_hexdigest(self.path.read_bytes()), "column": self._column}
