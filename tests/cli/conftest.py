@@ -1,4 +1,5 @@
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from trl_speech import cli
 def calls(tmp_path, monkeypatch, tiny_model):
     """Moves to a folder with `model` and with six recordings in `calls`."""
     monkeypatch.chdir(tmp_path)
-    Path("model").symlink_to(tiny_model)
+    shutil.copytree(tiny_model, "model")
     Path("calls").mkdir()
     for seed in range(6):
         soundfile.write(f"calls/{seed}.wav", noise(0.3, seed), 16000)

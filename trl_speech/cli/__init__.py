@@ -10,6 +10,7 @@ from .errors import TRACEBACK, reporting
 
 COMMANDS = {
     "demo": "train and evaluate a small model from nothing, on a CPU",
+    "recipe": "run a whole method, from its data to a report",
     "compose": "join a Whisper encoder and a chat model into a speech model",
     "views": "synthesise several spoken views of each instruction",
     "sft": "supervised tuning: the multi-view warm-up",

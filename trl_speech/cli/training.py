@@ -27,6 +27,7 @@ _CONFIGS = {
     "distill": (options.DistillationOptions, "CrossAcousticDistillationConfig"),
     "parabridge": (options.ParaBridgeOptions, "ParaBridgeConfig"),
 }
+TRAINING_COMMANDS = tuple(_CONFIGS)
 _USAGE = "--model_name_or_path MODEL --dataset_name DATA --output_dir DIR [options]"
 _HELP_ALL = "--help_all"
 _TRL_FLAGS = (
