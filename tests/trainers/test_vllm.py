@@ -204,6 +204,15 @@ def test_a_second_run_does_not_sample_from_the_first_ones_weights(folder, make):
         check_replies(trainer, "qwen2_audio")
 
 
+def test_a_dry_run_samples_with_the_engine_and_leaves_its_check_to_the_real_run(folder, make, comparisons):
+    trainer = make("grpo", folder("qwen2_audio"))
+    result = trainer.dry_run(steps=1)
+    assert len(result.replies) == 2 and result.at_token_limit is None
+    checked = len(comparisons)
+    check_replies(trainer, "qwen2_audio")
+    assert len(comparisons) > checked
+
+
 def test_the_runs_seed_outlives_the_engines_own(folder, make):
     def replies(seed):
         recorder = Recorder()

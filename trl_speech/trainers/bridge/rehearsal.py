@@ -196,6 +196,8 @@ class RehearsingTrainer(PacedTrainer):
         args, notes = self.args, []
         if not isinstance(self.train_dataset, Dataset):
             notes.append("Only the start of the stream was seen, so a later batch may be larger.")
+        if args.device.type == "cpu":
+            notes.append("On a CPU, a long run's memory grows by a few hundred MiB as PyTorch caches more kernels.")
         if getattr(args, "use_vllm", False):
             notes.append("A vLLM server's memory is not counted, and replies were not forced to the token limit.")
         if not (args.overwrite_output_dir or args.resume_from_checkpoint) and other_runs(Path(args.output_dir)):
