@@ -25,7 +25,7 @@ from ...models.tuning import encoder_is_fixed
 from ..dry_run.batches import row_tokens
 from . import compat
 from .card import add_speech_example
-from .checks import STREAM_ROWS_CHECKED, BadRowError, BadRows, Findings, check_form, check_rows
+from .checks import STREAM_ROWS_CHECKED, TOO_FEW_ROWS, BadRowError, BadRows, Findings, check_form, check_rows
 from .examples import Example, Examples, as_examples, numbered
 from .metrics import conditions_of
 from .policy import ModelLike, Policy, conceal_credentials, path_of, uses_zero3
@@ -166,7 +166,24 @@ class SpeechTrainer(Trainer):
         for name, found in self._findings.items() if self.args.log_level not in ("error", "critical") else ():
             streamed = name in self._stream_heads
             text = found.summary.describe(name, found.split, found.prompt if name == "train" else None)
-            self.accelerator.print(text + ("\n  This is a stream, so only its first rows are counted." * streamed))
+            size = self._rows_in_a_whole_batch
+            if streamed:
+                text += "\n  This is a stream, so only its first rows are counted."
+            elif name == "train" and (dropped := len(self.train_dataset) % size):
+                text += f"\n  Each epoch leaves out {dropped:,} of the rows, which do not fill a batch of {size:,}."
+            self.accelerator.print(text)
+
+    @property
+    def _rows_in_a_whole_batch(self) -> int:
+        """The rows that all the processes draw at once, if the loader drops a batch of fewer. Otherwise 1."""
+        return self.args.train_batch_size * self.args.world_size if self.args.dataloader_drop_last else 1
+
+    def _check_fills_a_batch(self) -> None:
+        """`Trainer` would take no step, and save the model as if it were trained."""
+        streamed = not isinstance(self.train_dataset, Dataset)
+        rows, size = len(self._stream_heads["train"] if streamed else self.train_dataset), self._rows_in_a_whole_batch
+        if rows < size and not (streamed and rows == STREAM_ROWS_CHECKED):
+            raise ValueError(f"The train dataset has {rows:,} row(s), and a batch takes {size:,}. {TOO_FEW_ROWS}")
 
     @property
     def _policy_scaffold(self) -> str | None:

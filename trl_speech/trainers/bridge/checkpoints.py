@@ -12,6 +12,7 @@ from peft import PeftModel
 
 from ...models.adapters import keeping_trainable, whole_adapters
 from ...models.loading import restore_weights
+from .checks import TOO_FEW_ROWS
 from .folder import Run, RunFolder, locked
 from .policy import uses_zero3
 from .rehearsal import RehearsingTrainer
@@ -50,6 +51,7 @@ class ResumableTrainer(RehearsingTrainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._spent_by_dry_run:
             raise RuntimeError("DeepSpeed and FSDP keep a dry run's state, so load the model into a new trainer.")
+        self._check_fills_a_batch()
         self.policy.tuning.reapply(self.model)
         with ExitStack() as stack:
             checkpoint = self._take_folder(resume_from_checkpoint, stack)
@@ -81,7 +83,10 @@ class ResumableTrainer(RehearsingTrainer):
         if self.state.global_step >= self.state.max_steps:  # resumed at its end, `Trainer` would take one step more
             self.control.should_training_stop = True
             return [], None
-        return super().get_batch_samples(*args, **kwargs)
+        samples = super().get_batch_samples(*args, **kwargs)
+        if not (samples[0] or self.state.global_step):
+            raise ValueError(f"The train dataset ended before it filled one batch. {TOO_FEW_ROWS}")
+        return samples
 
     def _save_now(self) -> None:
         self._save_checkpoint(self.model, None)

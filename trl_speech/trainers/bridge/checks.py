@@ -20,6 +20,9 @@ from ...data.summary import Summary
 from .examples import Example
 
 STREAM_ROWS_CHECKED = 64
+TOO_FEW_ROWS = (
+    "No step can be taken. Add rows, or lower `per_device_train_batch_size` or `gradient_accumulation_steps`."
+)
 _STREAM_ROWS_SEARCHED = 10_000
 _LEAST_STREAM_ROWS = 500  # a stream's share of bad rows is taken of at least this many, so early luck cannot stop it
 _MOST_SKIPPED = 0.01

@@ -164,6 +164,10 @@ class GRPOBridge(RolloutTrainer, GRPOTrainer):
         return self._step % self._batch_uses == 0 or self.state.global_step >= self.state.max_steps
 
     @property
+    def _rows_in_a_whole_batch(self) -> int:
+        return self.args.generation_batch_size // self.num_generations
+
+    @property
     def _batch_uses(self) -> int:
         return self.args.steps_per_generation * self.num_iterations
 

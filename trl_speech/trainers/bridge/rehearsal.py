@@ -87,6 +87,7 @@ class RehearsingTrainer(PacedTrainer):
         if steps < 1:
             raise ValueError(f"A dry run takes at least one typical step, not {steps}.")
         self._remove_new_folders()
+        self._check_fills_a_batch()
         self.policy.tuning.reapply(self.model)
         self._describe_data()
         understudy = self._understudy()
@@ -109,7 +110,7 @@ class RehearsingTrainer(PacedTrainer):
         accumulated = args.gradient_accumulation_steps
         run_batches = steps // steps_per_epoch * epoch_batches + steps % steps_per_epoch * accumulated
         if not run_batches:
-            raise ValueError("The run would take no step. Check `max_steps`, `num_train_epochs` and the batch size.")
+            raise ValueError("The run would take no step. Check `max_steps` and `num_train_epochs`.")
         size = math.lcm(accumulated, self._batch_uses)
         round_steps, run_rounds = size // accumulated, run_batches / size
         source = self._rounds(loader, size, math.ceil(run_rounds), math.ceil(epoch_batches / size))

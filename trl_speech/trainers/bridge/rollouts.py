@@ -90,6 +90,10 @@ class RolloutTrainer(ResumableTrainer):
         self._last_loaded_step = -1
 
     @property
+    def _rows_in_a_whole_batch(self) -> int:
+        return self.args.per_device_train_batch_size * self.args.world_size * self.args.gradient_accumulation_steps
+
+    @property
     def _batch_uses(self) -> int:
         return self.args.gradient_accumulation_steps
 

@@ -11,6 +11,7 @@ import numpy as np
 from accelerate.utils import gather_object
 from datasets import Dataset
 
+from ..bridge.checks import TOO_FEW_ROWS
 from ..bridge.examples import Example, as_examples
 from .batches import Typical, typical_batches
 
@@ -104,7 +105,7 @@ def _epochs(loader: Any, batches: Callable[[], Any]) -> Iterator[Any]:
         for batch in batches():
             found = True
             yield batch
-    raise ValueError("The dataset has too few rows to fill one batch. Add rows, or make the batch smaller.")
+    raise ValueError(f"The dataset ended before it filled one batch. {TOO_FEW_ROWS}")
 
 
 def _cut(batches: list[np.ndarray], size: int) -> list[list[np.ndarray]]:
