@@ -1,18 +1,21 @@
-"""What `evaluate` costs besides the model, on one core: `OMP_NUM_THREADS=1 python benchmarks/evaluation.py`.
+"""What evaluation costs besides the model, on one core: `OMP_NUM_THREADS=1 python benchmarks/evaluation.py`.
 
 With `--model PATH`, also a checkpoint's replies a second, against transformers' own batched `generate`.
 """
 
 import argparse
+import io
+import json
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
+import soundfile
 
-from trl_speech.evaluation import LocalModel, evaluate
-from trl_speech.evaluation.scores.intervals import bootstrap
-from trl_speech.evaluation.scores.statistics import length_controlled
+from trl_speech.cli import main
+from trl_speech.evaluation import LocalModel, SavedReplies, build_report, evaluate
 
 VIEWS = ["clean", "noise", "room", "telephone"]
 
@@ -29,21 +32,53 @@ def questions(count, seconds=1):
     return [{"views": views, "view_names": VIEWS, "solution": index % 10} for index in range(count)]
 
 
-def overhead():
+def write_inputs(folder, count):
+    """A manifest of `count` questions, and the replies of two models to it."""
     rng = np.random.default_rng(0)
+    for view in VIEWS:
+        soundfile.write(folder / f"{view}.wav", rng.normal(0, 0.1, 16000), 16000)
+    views = [f"{view}.wav" for view in VIEWS]
+    files = {"test": [{"views": views, "view_names": VIEWS, "solution": row % 10} for row in range(count)]}
+    for name, right in (("before", 0.6), ("after", 0.7)):
+        files[name] = [
+            {"row": row, "view": view, "reply": f"I heard {row % 10 if rng.random() < right else rng.integers(99)}."}
+            for row in range(count)
+            for view in range(len(VIEWS))
+        ]
+    for name, rows in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    def guess(prompt):
-        return str(rng.integers(10))
 
-    print("| instructions, 4 views of 1 s each | scores | scores and output folder | LC win rate's interval |")
-    print("|---|---|---|---|")
-    for count in (100, 1000, 10000):
-        rows, replies = questions(count), count * len(VIEWS)
+def timings(folder, count):
+    write_inputs(folder, count)
+    data, runs = folder / "test.jsonl", [folder / "before", folder / "after"]
+
+    def python(name, output_dir=None):
+        evaluate(SavedReplies(folder / f"{name}.jsonl"), data, output_dir)
+
+    def command(*flags):
+        with redirect_stdout(io.StringIO()):
+            main(["eval", *map(str, flags)])
+
+    saved = ["--replies", folder / "after.jsonl", "--dataset_name", data]
+    return {
+        "Scores alone, in Python": cpu_seconds(python, "before"),
+        "Scores, folder and report, in Python": cpu_seconds(python, "before", runs[0]),
+        "The same on the command line": cpu_seconds(command, *saved, "--output_dir", runs[1]),
+        "A report of two runs, in Python": cpu_seconds(build_report, runs, folder / "both.html"),
+        "The same with `--compare`": cpu_seconds(command, "--compare", *runs, "--output_dir", folder / "both"),
+    }
+
+
+def overhead(sizes):
+    measured = []
+    for count in (10, *sizes):  # the first pays for the imports
         with tempfile.TemporaryDirectory() as folder:
-            evaluate(guess, rows[:4], Path(folder) / "warm-up")
-            plain, written = (cpu_seconds(evaluate, guess, rows, out) for out in (None, Path(folder) / "run"))
-        fit = length_controlled(np.repeat(range(count), len(VIEWS)), rng.random(replies), rng.normal(0, 200, replies))
-        print(f"| {count:,} | {plain:.2f} s | {written:.2f} s | {cpu_seconds(bootstrap, {'lc': fit}, count):.2f} s |")
+            measured.append(timings(Path(folder), count))
+    print("| Instructions, each in 4 views of 1 s |", " | ".join(f"{count:,}" for count in sizes), "|")
+    print("|---" * (1 + len(sizes)) + "|")
+    for name in measured[0]:
+        print(f"| {name} |", " | ".join(f"{each[name]:.1f} s" for each in measured[1:]), "|")
 
 
 def against_stock(path, count=8, tokens=16):
@@ -70,7 +105,8 @@ def against_stock(path, count=8, tokens=16):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="A Qwen2-Audio checkpoint, such as `trl-speech compose` writes.")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[500, 5000], help="Numbers of instructions.")
     arguments = parser.parse_args()
-    overhead()
+    overhead(arguments.sizes)
     if arguments.model:
         against_stock(arguments.model)

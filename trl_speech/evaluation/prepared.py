@@ -15,7 +15,6 @@ from ..judge.local import short_name
 from .benchmarks.loading import BenchmarkSet
 from .instructions import as_rows, prompts_for, read_instructions
 from .sources.fingerprints import hash_prompts
-from .sources.models import check_clips
 
 
 class PreparedSet:
@@ -48,14 +47,6 @@ class PreparedSet:
         listed = Counter(filter(None, (cell_text(each.columns.get("split")) for each in self.instructions)))
         check_one_split(listed, split_name(self.rows))
         return next(iter(listed)) if len(listed) == 1 else split_name(self.rows)
-
-    def has_its_audio(self) -> bool:
-        try:
-            for prompt in prompts_for(self.rows, [record.key for record in self.records], None):
-                check_clips(prompt)
-        except (ValueError, FileNotFoundError):
-            return False
-        return True
 
     @cached_property
     def hash(self) -> str:

@@ -18,8 +18,8 @@ INTERVALS = 2
 RESCORED = ("accuracy", "worst_view_accuracy", "all_views_accuracy", "consistency", "chance_consistency")
 OLDER_SCORING = (
     "One run was scored by an earlier release, whose accuracy was today's exact_match and which read choices more "
-    "strictly. Changes in accuracy are therefore given by exact match. To score that run's replies by today's rules, "
-    "evaluate SavedReplies(its folder) (--replies FOLDER) into a new folder."
+    "strictly. The report therefore shows no change in its accuracy, and `compare` gives that of the exact match. "
+    "To score its replies by today's rules, evaluate SavedReplies(its folder) (--replies FOLDER) into a new folder."
 )
 
 

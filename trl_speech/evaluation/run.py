@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -125,8 +125,10 @@ def evaluate(
         "The saved replies": source.dataset_hash if isinstance(source, SavedReplies) else None,
     }
     # Saved replies can be scored without the recordings, unless they name the very dataset that they answered.
-    with_audio = not isinstance(source, SavedReplies) or any(answered.values()) or data.has_its_audio()
-    dataset_hash = data.hash if with_audio and (folder or any(answered.values())) else None
+    needs_audio = not isinstance(source, SavedReplies) or any(answered.values())
+    dataset_hash = None
+    with nullcontext() if needs_audio else suppress(ValueError, FileNotFoundError):
+        dataset_hash = data.hash if folder or any(answered.values()) else None
     for who, theirs in answered.items():
         if theirs not in (None, dataset_hash):
             raise ValueError(f"{who} answered another dataset: its text or its audio differs from this one's.")
@@ -173,7 +175,7 @@ def evaluate(
         }
         result = Evaluation(summarize(records, resamples, seed), records, about, notes)
         if folder:
-            _write(folder, result, rows, gather_examples(records, rows, with_audio, scaffolds))
+            _write(folder, result, rows, gather_examples(records, rows, bool(dataset_hash), scaffolds))
     return result
 
 

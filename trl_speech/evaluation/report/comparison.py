@@ -11,12 +11,12 @@ from math import isclose
 from pathlib import Path
 
 from ..records import Record, grouped
-from ..results import INTERVALS, RESCORED, Evaluation, same_instructions, scored_differently, summarize
+from ..results import INTERVALS, RESCORED, SCORING, Evaluation, same_instructions, scored_differently, summarize
 from ..scores.intervals import Bootstrap, Score
 from ..scores.metrics import WITH_SCAFFOLD, WORST_VIEWS, statistics_of
 from ..scores.statistics import Difference, Statistic
 from ..store import load_evaluation
-from .display import display_of
+from .display import display_of, part_title
 
 Folder = str | os.PathLike[str]
 Folders = Folder | Sequence[Folder]
@@ -114,7 +114,7 @@ class Comparison:
         better, scored = display_of(name).better, [entry for entry in self.entries if name in entry.result]
         if name.partition("/")[0].removesuffix(WITH_SCAFFOLD) in RESCORED and self._rules_differ:
             # A figure that was counted by older rules is shown, but neither leads nor is compared.
-            scored = [entry for entry in scored if "scoring" in entry.result.about]
+            scored = [entry for entry in scored if entry.result.about.get("scoring") == SCORING]
         merits = {entry: better * entry.result[name].value for entry in scored}
         best = max(merits.values(), default=0.0)
         leaders = [entry for entry in scored if isclose(merits[entry], best, abs_tol=1e-9)]
@@ -151,7 +151,8 @@ def _worst(result: Evaluation, name: str) -> list[str]:
     if metric not in WORST_VIEWS or name not in result:
         return []
     by_view = result.by_view(name.replace(metric, WORST_VIEWS[metric]))
-    return [view for view, score in by_view.items() if isclose(score.value, result[name].value, abs_tol=1e-9)]
+    worst = [view for view, score in by_view.items() if isclose(score.value, result[name].value, abs_tol=1e-9)]
+    return ["every view"] if len(worst) == len(by_view) > 1 else list(map(part_title, worst))
 
 
 def _paths(folders: Folders) -> list[Path]:

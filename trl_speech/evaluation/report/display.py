@@ -1,5 +1,6 @@
 """How each score is named and printed, in the terminal and in the report."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -119,6 +120,11 @@ def display_of(name: str) -> Display:
 
 def title_of(metric: str) -> str:
     return display_of(metric).title + (", with scaffold" if metric.endswith(WITH_SCAFFOLD) else "")
+
+
+def part_title(label: str) -> str:
+    """The name of a view, a cue or a group. A view that its dataset gave no name goes by its number."""
+    return re.sub(r"^view_(\d+)$", r"view \1", label)
 
 
 def is_aside(metric: str) -> bool:

@@ -33,6 +33,10 @@ def _against_the_first(standing: Standing) -> Change | None:
     return next((change for change in standing.changes if change.role == "first"), None)
 
 
+def _if_all_noise(changes: Sequence[Change], sentence: str) -> str:
+    return f" {sentence}" if changes and not any(change.direction for change in changes) else ""
+
+
 def _overall(standings: Sequence[Standing], style: Display) -> str:
     scores = {each.entry: each.score for each in standings if each.score}
     leaders = [each for each in standings if each.leads]
@@ -40,8 +44,10 @@ def _overall(standings: Sequence[Standing], style: Display) -> str:
         ((entry, score),) = scores.items()
         count = counted(score.n, "instruction")
         return f"{entry.name} has {style.figure(score)} on {count} (95% interval: {style.interval(score)})."
+    changes = [change for each in standings for change in each.changes]
     if not leaders:
-        return listed([f"{entry.name} has {style.figure(score)}" for entry, score in scores.items()]) + "."
+        figures = listed([f"{entry.name} has {style.figure(score)}" for entry, score in scores.items()])
+        return f"{figures}.{_if_all_noise(changes, 'No change is beyond noise.')}"
     names = listed([each.entry.name for each in leaders])
     lead = f"{names} {'leads' if len(leaders) == 1 else 'lead'} with {style.figure(scores[leaders[0].entry])}"
     if change := _against_the_first(leaders[0]):
@@ -49,8 +55,7 @@ def _overall(standings: Sequence[Standing], style: Display) -> str:
             f"{lead}, against {style.figure(scores[change.against])} for {change.against.name}. That change of "
             f"{style.amount(change.score.value, '+')} is {'beyond' if change.direction else 'within'} noise."
         )
-    behind = [change for each in standings for change in each.changes if change.against is leaders[0].entry]
-    return f"{lead}." + (" That lead is within noise." if behind and not any(c.direction for c in behind) else "")
+    return f"{lead}.{_if_all_noise(changes, 'That lead is within noise.')}"
 
 
 def _beyond_noise(standings: Sequence[Standing], style: Display, kind: str, roles: Sequence[str]) -> Iterator[str]:
@@ -81,6 +86,9 @@ def findings(comparison: Comparison) -> list[tuple[str, str]]:
         style = display_of(name)
         said = list(_beyond_noise(standings, style, "better", ["first"])) if place else [_overall(standings, style)]
         said += _beyond_noise(standings, style, "worse", ["first"] if place else ["first", "leader"])
+        if name not in BUILT_IN_SCORES:
+            for kind in ("higher", "lower"):
+                said += _beyond_noise(standings, style, kind, ["first", "previous"])
         if name == "chance_agreement" and (rose := list(_beyond_noise(standings, style, "higher", ["first"]))):
             said += [*rose, "Replies to different recordings have grown more alike, which raises agreement by itself."]
         if name == "clean_agreement":

@@ -1,6 +1,5 @@
 """The examples as the page shows them: each view's clips, with every run's reply beside them."""
 
-import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -9,6 +8,7 @@ from ...rewards.awareness import AWARE
 from ..records import Record, grouped
 from ..store import EXAMPLES, read_json
 from .comparison import Comparison, Entry
+from .display import part_title
 from .examples import MOST_CLIPS, MOST_VIEWS, AudioBudget, in_turn, verdict_of
 
 _SECTIONS = {
@@ -43,8 +43,7 @@ def badge(record: Record, kind: str = "") -> tuple[str, str]:
 def clip_label(record: Record, views: int) -> str:
     """What a clip is: its cue, if the dataset has cues, and its view, unless that is a lone one with no name."""
     cue = None if record.cue is None else record.cue or "control"
-    unnamed = re.fullmatch(r"view_\d+", record.view_name)
-    view = record.view_name if not unnamed else f"view {record.view}" if views > 1 else None
+    view = None if views == 1 and record.view_name == "view_0" else part_title(record.view_name)
     return " · ".join(filter(None, (cue, view))) or "recording"
 
 

@@ -16,7 +16,7 @@ from ..results import notes_of, scaffolds_in
 from ..scores.classes import NO_ANSWER
 from ..scores.metrics import WITH_SCAFFOLD
 from .comparison import Comparison, Entry, Folder, Folders, arrange
-from .display import PROBLEMS, counted, display_of, in_order, is_aside, listed, main_parts, title_of
+from .display import PROBLEMS, counted, display_of, in_order, is_aside, listed, main_parts, part_title, title_of
 from .examples import AUDIO_BYTES, PER_KIND, AudioBudget
 from .findings import findings, headlines
 from .gallery import badge, clip_label, sections
@@ -51,7 +51,7 @@ def _plots(comparison: Comparison, most: int) -> list[dict[str, Any]]:
     plots, results = [], comparison.results
     for split, metric in main_parts(results) if most else ():
         labels = list(dict.fromkeys(label for result in results for label in result.by(split, metric)))
-        lines = [(label, metric, f"/{split}/{label}") for label in labels[:most]]
+        lines = [(part_title(label), metric, f"/{split}/{label}") for label in labels[:most]]
         if (split, metric) == ("cue", "awareness") and "false_alarms" in comparison.score_names:
             lines.append(("no cue (false alarms)", "false_alarms", ""))
         drawn = [
@@ -81,7 +81,7 @@ def _tables(comparison: Comparison, most: int) -> list[dict[str, Any]]:
     for name in in_order(comparison.score_names):
         metric, split, part = [*name.split("/", 2), "", ""][:3]
         heading = "Other scores with the scaffold" if is_aside(metric) else split and f"By {split}"
-        titles.setdefault(heading, {})[name] = title_of(metric) + (f" · {part}" if part else "")
+        titles.setdefault(heading, {})[name] = title_of(metric) + (f" · {part_title(part)}" if part else "")
     shown = {heading: list(names)[: most if heading else None] for heading, names in titles.items()}
     standings = comparison.standings(name for names in shown.values() for name in names)
     return [

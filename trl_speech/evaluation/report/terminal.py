@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ..results import Evaluation, notes_of
@@ -22,10 +22,10 @@ def _plain(text: str) -> Text:
 
 def score_table(runs: Mapping[str, Evaluation]) -> Table:
     """The runs side by side, for `rich.print`. `scores.json` holds the breakdowns that this leaves out."""
-    table = Table("Score", box=None, header_style="bold", pad_edge=False)
+    table = Table(Column("Score", overflow="fold"), box=None, header_style="bold", pad_edge=False)
     for label in runs:
-        table.add_column(_plain(label), justify="right")
-        table.add_column("95% interval", style="dim", header_style="dim")
+        table.add_column(_plain(label), justify="right", overflow="fold")
+        table.add_column("95% interval", style="dim", header_style="dim", overflow="fold")
     shown = {f"{metric}{twin}/{split}" for split, metric in main_parts(runs.values()) for twin in ("", WITH_SCAFFOLD)}
     for name in in_order(name for run in runs.values() for name in run):
         metric, *part = name.split("/", 2)

@@ -190,13 +190,16 @@ def mark(records: Sequence[Record], instructions: Sequence[Instruction], scorers
     items = [_Item(record, instructions[record.row], extract_answer(record.reply or "")) for record in records]
     scaffolded = any(record.scaffold for record in records)
     gists: dict[Key, Gist] = {}
-    for item in items:
-        compared = scaffolded or len(item.instruction.view_names) > 1
-        _check(item, scorers.rule, compared)
+    # The views of a row mostly get the same reply, and one reading serves them all.
+    for first, *same in grouped(items, lambda item: (item.record.row, item.record.reply)).values():
+        compared = scaffolded or len(first.instruction.view_names) > 1
+        _check(first, scorers.rule, compared)
+        for item in same:
+            item.gist, item.marks = first.gist, dict(first.marks)
         if compared:
             # Open answers agree word by word. An embedding would call "seven" and "nine" nearly the same reply.
-            by_words = is_open(item.instruction)
-            gists[item.record.key] = transcript_gist(item.answer, item.answer) if by_words else item.gist
+            gist = transcript_gist(first.answer, first.answer) if is_open(first.instruction) else first.gist
+            gists |= {item.record.key: gist for item in (first, *same)}
     _translations(items, scorers)
     _consistency(items, scorers.embedder)
     agreements = agreement_marks(gists)

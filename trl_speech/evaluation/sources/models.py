@@ -42,15 +42,6 @@ class Outcome:
         return cls(error=reply.error) if reply.error else cls(reply.text, truncated=reply.truncated)
 
 
-def check_clips(prompt: SpeechPrompt) -> None:
-    """Raise if a clip is missing or its header cannot be read."""
-    try:
-        for clip in prompt.clips:
-            clip_seconds(clip)
-    except ValueError as error:
-        raise ValueError(f"{prompt.label}: {error}") from error
-
-
 class Source(ABC):
     """Something that answers prompts. `name` is for people; `identity` decides whether a run may be resumed."""
 
@@ -62,7 +53,11 @@ class Source(ABC):
 
     def check(self, prompt: SpeechPrompt) -> None:
         """Raise now what this prompt's audio would raise later."""
-        check_clips(prompt)
+        try:
+            for clip in prompt.clips:
+                clip_seconds(clip)
+        except ValueError as error:
+            raise ValueError(f"{prompt.label}: {error}") from error
 
     @abstractmethod
     def answer(self, prompts: Sequence[SpeechPrompt], decoding: Decoding) -> list[Outcome]: ...
