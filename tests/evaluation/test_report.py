@@ -243,6 +243,25 @@ def test_every_run_is_in_sight_and_named_at_every_width(three, visit, tmp_path, 
         assert [name[-14:] for name in names] == [name[-14:] for name in runs]
 
 
+# Each run on a card that lies under another card.
+COVERED = """runs => runs.filter(run => [...run.getClientRects()].some(a => [...document.querySelectorAll(".card")].some(
+    card => !card.contains(run) && [...card.getClientRects()].some(
+        b => a.left < b.right && b.left < a.right && a.top < b.bottom - 1 && b.top < a.bottom - 1)
+))).map(run => run.textContent)"""
+
+
+@pytest.mark.slow
+def test_no_run_is_covered_where_a_printed_page_breaks(three, visit, tmp_path):
+    folders = list(three.values())
+    page = visit(build_report({f"run {index}": folders[index % 3] for index in range(8)}, tmp_path / "report.html"))
+    page.emulate_media(media="print")
+    page.locator("section:not(.dataset)").evaluate_all("all => all.forEach(each => each.remove())")
+    for height in range(400, 1100, 70):  # columns break as pages do, and unlike pages they can be measured
+        style = f"width: {A4}px; height: {height}px; columns: {A4}px; column-fill: auto"
+        page.evaluate("style => document.body.style.cssText = style", style)
+        assert page.locator(".headline li").evaluate_all(COVERED) == []
+
+
 def test_a_wide_confusion_matrix_keeps_its_row_names_and_prints_whole(visit, tmp_path):
     classes = [f"the class that is called {letter}" for letter in ascii_lowercase[:24]]
     evaluate(parrot, [row(name, solution=name, choices=classes) for name in classes], tmp_path, resamples=10)

@@ -215,3 +215,11 @@ def test_length_control_at_the_edges(wins, extra, expected):
     found = score(length_controlled(range(4), wins, extra), 4)
     assert found.value == pytest.approx(expected)
     assert 0 <= found.low <= found.high <= 1
+
+
+def test_five_instructions_are_too_few_to_be_beyond_noise():
+    rng = np.random.default_rng(0)
+    for n in (5, 20, 500):
+        for seed in range(20):
+            after = np.r_[rng.uniform(0.5, 1, 5) if seed % 2 else np.ones(5), np.zeros(n - 5)]
+            assert change(np.zeros(n), after, seed=seed).low < 0

@@ -14,7 +14,7 @@ import jinja2
 from ...files import replace_text
 from ..results import notes_of, scaffolds_in
 from ..scores.classes import NO_ANSWER
-from ..scores.metrics import WITH_SCAFFOLD
+from ..scores.metrics import WITH_SCAFFOLD, count_problems
 from .comparison import Comparison, Entry, Folder, Folders, arrange
 from .display import PROBLEMS, counted, display_of, in_order, is_aside, listed, main_parts, part_title, title_of
 from .examples import AUDIO_BYTES, PER_KIND, AudioBudget
@@ -106,14 +106,17 @@ def _confusions(comparison: Comparison, most: int) -> list[dict[str, Any]]:
     return shown
 
 
+def _problems_in_words(counts: Mapping[str, int]) -> str:
+    found = [f"{counts[name]:,} {text}" for name, text in PROBLEMS.items() if counts[name]]
+    return f"{counts['replies']:,} replies, {listed(found)}" if found else ""
+
+
 def _problems(entry: Entry, most: int) -> dict[str, Any]:
-    counts = entry.result.counts
     flawed = [r for r in entry.result.records if r.reply is None or r.marks.get("unparsed") or r.marks.get("unjudged")]
     flawed.sort(key=lambda record: record.reply is not None)
     return {
         "entry": entry,
-        "summary": [f"{counts[name]:,} {text}" for name, text in PROBLEMS.items() if counts[name]],
-        "replies": counts["replies"],
+        "summary": _problems_in_words(entry.result.counts),
         "records": flawed[:most],
         "more": max(0, len(flawed) - most),
     }
@@ -161,6 +164,7 @@ def write_page(comparisons: Sequence[Comparison], path: Path, title: str = _TITL
     notes = [note for comparison in comparisons for note in notes_of(comparison.results)]
     if any(len(comparison.entries) < len(runs) for comparison in comparisons):
         notes.insert(0, "These runs did not all answer the same instructions. Only those that did are compared.")
+    problems = _problems_in_words(count_problems([record for entry in entries for record in entry.result.records]))
     for detail in (1, 1 / 4, 1 / 16, 0):
         limits = _Limits.at(detail, len(entries))
         shortened = f"To stay under {PAGE_BYTES / 1e6:g} MB, this page has fewer examples and breakdowns than usual."
@@ -171,6 +175,7 @@ def write_page(comparisons: Sequence[Comparison], path: Path, title: str = _TITL
             scores={name.partition("/")[0] for comparison in comparisons for name in comparison.score_names},
             sections=sections(comparisons, limits.examples, AudioBudget(limits.audio_bytes)),
             notes=list(dict.fromkeys(notes)) + [shortened] * (detail < 1),
+            problems=problems,
             limits=limits,
         )
         if len(page.encode(errors="backslashreplace")) <= PAGE_BYTES:
