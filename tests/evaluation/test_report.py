@@ -244,10 +244,12 @@ def test_every_run_is_in_sight_and_named_at_every_width(three, visit, tmp_path, 
 
 
 # Each run on a card that lies under another card.
-COVERED = """runs => runs.filter(run => [...run.getClientRects()].some(a => [...document.querySelectorAll(".card")].some(
-    card => !card.contains(run) && [...card.getClientRects()].some(
-        b => a.left < b.right && b.left < a.right && a.top < b.bottom - 1 && b.top < a.bottom - 1)
-))).map(run => run.textContent)"""
+COVERED = """runs => runs.filter(run => {
+    const others = [...document.querySelectorAll(".card")].filter(card => !card.contains(run));
+    const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom - 1 && b.top < a.bottom - 1;
+    const boxes = others.flatMap(card => [...card.getClientRects()]);
+    return [...run.getClientRects()].some(own => boxes.some(box => overlap(own, box)));
+}).map(run => run.textContent)"""
 
 
 @pytest.mark.slow

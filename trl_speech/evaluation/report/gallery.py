@@ -49,7 +49,7 @@ def clip_label(record: Record, views: int) -> str:
 
 def _example(comparison: Comparison, row: int, stored: dict[str, Any], kind: str, audio: AudioBudget) -> dict[str, Any]:
     by_view = [grouped(entry.by_row[row], lambda record: record.view) for entry in comparison.entries]
-    views = []
+    views: list[dict[str, Any]] = []
     for view, clips in enumerate(stored["audio"][str(row)][:MOST_VIEWS]):
         replies = [[r for r in each[view] if kind in _WITH_SCAFFOLD or not r.scaffold] for each in by_view]
         views.append(

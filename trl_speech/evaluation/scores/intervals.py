@@ -105,7 +105,7 @@ class Bootstrap:
         value, draws = drawn[0], drawn[1:]
         if isinstance(statistic, Difference):
             # The unseen instruction changes as much as those that changed, among which one is counted at full range.
-            changed, width = min(n, np.count_nonzero(self._values(statistic).round(9))), statistic.width
+            changed, width = min(n, int(np.count_nonzero(self._values(statistic).round(9)))), statistic.width
             squares = n * (n + 1) * draws.var() + n * value**2
             size = min(width, (np.sqrt(squares * changed) + width) / (changed + 1))
             return _between(draws, (-size, size), n, tails)

@@ -47,7 +47,7 @@ def _mean(name: str, rows: Sequence[int], values: Sequence[float]) -> Statistic:
 
 
 def _means(records: Sequence[Record]) -> dict[str, Statistic]:
-    found = {}
+    found: dict[str, Statistic] = {}
     for name, mark in [
         ("accuracy", "correct"),
         ("exact_match", "exact"),
@@ -74,7 +74,7 @@ def _means(records: Sequence[Record]) -> dict[str, Statistic]:
 
 
 def _ifeval(records: Sequence[Record]) -> dict[str, Statistic]:
-    found = {}
+    found: dict[str, Statistic] = {}
     for mode in ("strict", "loose"):
         rows, verdicts = _marked(records, f"ifeval_{mode}")
         if rows:
@@ -85,7 +85,7 @@ def _ifeval(records: Sequence[Record]) -> dict[str, Statistic]:
 
 def _error_rates(records: Sequence[Record]) -> dict[str, Statistic]:
     """Corpus rates: all the errors over all the references' words or characters."""
-    found = {}
+    found: dict[str, Statistic] = {}
     for name, mark in (("wer", "word_errors"), ("cer", "character_errors")):
         rows, counts = _marked(records, mark)
         if rows:
@@ -99,7 +99,7 @@ def _error_rates(records: Sequence[Record]) -> dict[str, Statistic]:
 
 
 def _awareness(records: Sequence[Record]) -> dict[str, Statistic]:
-    found = {}
+    found: dict[str, Statistic] = {}
     rows, labels = _marked([record for record in records if record.cue], "awareness")
     if rows:
         found["awareness"] = ratio(rows, [label in AWARE for label in labels])
@@ -129,7 +129,8 @@ def _pooled(records: Sequence[Record]) -> dict[str, Statistic]:
         # The replies of a batch were timed once, together, so they are weighted together.
         batches = dict(zip(waited, owners, strict=True))
         together = [batches[seconds] for seconds in waited]
-        for name, (top, bottom) in {"latency": (waited, 1.0), "throughput": (1.0, spent)}.items():
+        each = (1.0,) * len(timed)
+        for name, top, bottom in (("latency", waited, each), ("throughput", each, spent)):
             by_batch = ratio(together, top, bottom)
             timing = ratio(owners, top, bottom, (0.0, np.inf))
             found[name] = replace(timing, compute=by_batch.compute, support=by_batch.n)

@@ -69,20 +69,20 @@ class LocalModel(Source):
     def __init__(self, model: Any, processor: Any = None, **options: Any) -> None:
         from ...engine.responder import Responder  # torch takes seconds to import, and the other sources need none
 
-        self._responder = Responder(model, processor, **options)
+        self.responder = Responder(model, processor, **options)
         # The other options show in the weights.
         self._options = {name: options.get(name) or None for name in ("truncate_audio", "chat_template_kwargs")}
         self.name = model_name(model)
 
     def identity(self) -> Any:
-        return {"weights": hash_model(self._responder.model, self._responder.family.processor), **self._options}
+        return {"weights": hash_model(self.responder.model, self.responder.family.processor), **self._options}
 
     def check(self, prompt: SpeechPrompt) -> None:
-        self._responder.check(prompt)
+        self.responder.check(prompt)
 
     def answer(self, prompts: Sequence[SpeechPrompt], decoding: Decoding) -> list[Outcome]:
         with seeded(decoding):
-            replies = self._responder.reply(prompts, decoding.max_completion_length, decoding.temperature)
+            replies = self.responder.reply(prompts, decoding.max_completion_length, decoding.temperature)
         return [Outcome(reply.text, truncated=reply.truncated) for reply in replies]
 
 
