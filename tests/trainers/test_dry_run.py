@@ -71,6 +71,31 @@ def test_training_after_a_dry_run_is_the_same_as_without_one(tiny_model, tmp_pat
     assert runs[0][1:] == runs[1][1:]
 
 
+def test_a_dry_run_between_two_runs_keeps_the_optimizers_state_and_the_history(tiny_model, tmp_path):
+    runs = []
+    for dry in (False, True):
+        evaluated = {"eval_data": {"a": views_dataset(1), "b": views_dataset(2).to_iterable_dataset()}}
+        options = {"eval_strategy": "epoch", "lr_scheduler_type": "constant", "max_steps": 2, **evaluated}
+        trainer = build_trainer("parabridge", tiny_model, tmp_path / str(dry), **options)
+        trainer.train()
+        if dry:
+            before = history(trainer)
+            result = trainer.dry_run(steps=1)
+            assert history(trainer) == before and result.eval_seconds > 0 and "b dataset is a stream" in str(result)
+        trainer.train()
+        runs.append(weights(trainer.model))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def test_a_clip_that_cannot_be_decoded_is_named_and_leaves_no_checkpoint(tiny_model, tmp_path):
+    soundfile.write(tmp_path / "bad.wav", np.r_[noise(2.0), np.nan], 16000, subtype="FLOAT")
+    soundfile.write(tmp_path / "good.wav", noise(0.2), 16000)
+    data = dataset(*({"audio": str(tmp_path / f"{name}.wav"), **REPLIES} for name in ["good"] * 7 + ["bad"]))
+    with pytest.raises(ValueError, match=r"Row 7 .*bad\.wav"):
+        build_trainer("sft", tiny_model, tmp_path / "out", data, max_steps=4).dry_run(steps=1)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_users_optimizer_and_weights_survive_gradients_that_are_not_finite(tiny_model, tmp_path):
     trainer = build_trainer("sft", tiny_model, tmp_path)
     trainer.optimizer = optimizer = torch.optim.AdamW(trainer.model.parameters(), lr=0.5)

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-import torch
 from transformers import BitsAndBytesConfig
+from trl import SFTConfig
 
 from tests.tiny import tiny_checkpoint
 from tests.training import build_trainer, lora, trained_adapter
@@ -64,15 +64,16 @@ def test_four_bit_weights_are_counted_with_their_scales(tiny_model, tmp_path):
     assert scales and estimate_memory(tiny_model, trainer.args, lora(), device="cpu").weights == size(held + scales)
 
 
-def test_a_released_config_gives_the_size_of_its_checkpoint(real_data, tmp_path, capsys):
+def test_a_released_config_gives_the_size_of_its_checkpoint(real_data, tmp_path):
     folder = real_data / "checkpoints" / "Qwen2-Audio-7B-Instruct"
     stored = json.loads((folder / "model.safetensors.index.json").read_bytes())["metadata"]["total_size"]
     estimate = estimate_memory(folder, SpeechSFTConfig(tmp_path, use_cpu=True), lora())
-    assert estimate.dtype == str(torch.bfloat16).removeprefix("torch.")
+    assert estimate.dtype == "bfloat16"
     assert estimate.weights - estimate.gradients == stored
+    assert estimate_memory(folder, SFTConfig(tmp_path, use_cpu=True), lora()).dtype == "float32"
 
 
-def test_the_command_needs_no_weights_data_or_judge(tiny_model, tmp_path, capsys):
+def test_the_command_needs_no_weights_data_or_judge(tmp_path, capsys):
     folder = tiny_checkpoint(tmp_path / "model")
     (tmp_path / "model" / "model.safetensors").unlink()
     with pytest.raises(SystemExit) as stopped:

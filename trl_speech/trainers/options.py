@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from ..options import option
 
@@ -36,7 +36,7 @@ class SpeechOptions:
         adopted: Any = copy.copy(args)
         if not isinstance(args, cls):
             adopted.__class__ = cls
-            adopted.model_init_kwargs = {"dtype": "float32", **(args.model_init_kwargs or {})}  # as TRL loads it
+            adopted.model_init_kwargs = {"dtype": "float32", **(adopted.model_init_kwargs or {})}  # as TRL loads it
             for field in fields(cls):
                 if not hasattr(args, field.name):
                     setattr(adopted, field.name, plain.get(field.name, field.default))
@@ -54,6 +54,9 @@ class SpeechOptions:
 @dataclass
 class GRPOOptions(SpeechOptions):
     """CA-GRPO's options, with VIRBA's defaults."""
+
+    if TYPE_CHECKING:
+        multi_objective_aggregation: str  # `GRPOConfig`'s
 
     learning_rate: float = option(5e-6, "The peak learning rate.")
     beta: float = option(0.05, "The weight of the KL divergence from the starting model.")

@@ -45,8 +45,8 @@ class Completion:
         return {**own, **self.rewards, **self.extra, **({} if advantage is None else {"advantage": advantage})}
 
     def heard(self) -> str:
-        """The row in a few lines, for a terminal, which has no room for a column each."""
-        known = {"File": self.file, "Transcript": self.transcript, "Solution": self.solution}
+        """The row in a few lines, for a terminal, which has room neither for a column each nor for a whole path."""
+        known = {"File": Path(self.file).name, "Transcript": self.transcript, "Solution": self.solution}
         lines = [f"{title}: {text}" for title, text in known.items() if text]
         return "\n".join([f"Row {self.row}" + (f", view {self.view}" if self.view else ""), *lines, self.prompt])
 

@@ -47,8 +47,9 @@ class _Round:
 
 
 class RehearsingTrainer(PacedTrainer):
-    """Has `dry_run`. A method adapts it through the first five members."""
+    """Has `dry_run`. A method adapts it through the members that come before it."""
 
+    model_wrapped: Any
     _spent_by_dry_run = False
 
     @property
@@ -160,7 +161,8 @@ class RehearsingTrainer(PacedTrainer):
             device=args.device.type,
             eval_seconds=eval_seconds,
             phases={name.removeprefix("time/"): value for name, value in means.items() if name.startswith("time/")},
-            at_token_limit=worst and replace(worst, seconds=worst.seconds / round_steps),
+            # The last round has no audio to read ahead, which can make it quicker than a typical one.
+            at_token_limit=worst and replace(worst, seconds=max(worst.seconds, round_seconds) / round_steps),
             replies=replies,
             notes=[*_reply_notes(means), *notes],
         )

@@ -1,7 +1,7 @@
 """The memory that a run's weights, gradients and optimizer need, worked out from the configs alone."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from trl import DistillationConfig, DPOConfig, GRPOConfig
 from ...models.loading import architecture_of, hub_options, load_family
 from ...models.tuning import Tuning
 from ..bridge.teachers import is_text_model
+from ..options import SpeechOptions
 from .results import described, gibibytes
 
 # How many numbers an optimizer keeps for each weight. Any other is taken to keep two, as Adam does.
@@ -45,7 +46,7 @@ class MemoryEstimate:
         return self.weights + self.gradients + self.optimizer + self.reference
 
     def __str__(self) -> str:
-        parts = {name.capitalize(): size for name, size in list(asdict(self).items())[:3]}
+        parts = {"Weights": self.weights, "Gradients": self.gradients, "Optimizer": self.optimizer}
         parts |= {"Reference/teacher": self.reference, "Total": self.total}
         counts = f"{self.parameters:,} in {self.dtype} where not quantised, and {self.trainable_parameters:,} train"
         lines = [("Parameters", counts), *((title, gibibytes(size)) for title, size in parts.items())]
@@ -65,6 +66,8 @@ def estimate_memory(
     `model` is a checkpoint's or an adapter's path or Hub id. The kind of config in `args` tells the method.
     """
     path, options = os.fspath(model), args.model_init_kwargs or {}
+    if not isinstance(args, SpeechOptions):  # a trainer loads a plain TRL config's model as TRL does
+        options = {"dtype": "float32", **options}
     hub = hub_options(options)
     # A machine with no GPU has to turn bf16 off, which says nothing of the run on a GPU.
     bf16 = args.bf16 or (args.use_cpu and device != "cpu")
@@ -74,7 +77,8 @@ def estimate_memory(
 
     family = load_family(skeleton.model, None, path, **hub)
     built = skeleton.model if adapter is None else get_peft_model(skeleton.model, adapter)
-    tuning = Tuning(built, family, peft_config, args.train_audio_encoder, args.train_projector)
+    parts = [getattr(args, name, False) for name in ("train_audio_encoder", "train_projector")]
+    tuning = Tuning(built, family, peft_config, *parts)
     switches_back = tuning.can_switch_back(built)
     if tuning.peft_config is not None:
         built = get_peft_model(built, tuning.peft_config)
