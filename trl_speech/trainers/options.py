@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from ..options import option
 
@@ -55,9 +55,6 @@ class SpeechOptions:
 class GRPOOptions(SpeechOptions):
     """CA-GRPO's options, with VIRBA's defaults."""
 
-    if TYPE_CHECKING:
-        multi_objective_aggregation: str  # `GRPOConfig`'s
-
     learning_rate: float = option(5e-6, "The peak learning rate.")
     beta: float = option(0.05, "The weight of the KL divergence from the starting model.")
     loss_type: str = option("grpo", "Any of TRL's loss types.")
@@ -81,7 +78,8 @@ class GRPOOptions(SpeechOptions):
             raise ValueError(f"`advantage_scope` must be 'group' or 'view', not {self.advantage_scope!r}.")
         if self.advantage_scope == "view" and self.num_generations < 2 * self.num_views:
             raise ValueError("`advantage_scope='view'` needs two samples a view or more. Raise `num_generations`.")
-        if self.advantage_scope == "view" and self.multi_objective_aggregation != "sum_then_normalize":
+        aggregation = self.multi_objective_aggregation  # type: ignore[attr-defined]
+        if self.advantage_scope == "view" and aggregation != "sum_then_normalize":
             raise ValueError("`advantage_scope='view'` needs `multi_objective_aggregation='sum_then_normalize'`.")
         if self.sft_weight < 0 or (self.sft_steps or 0) < 0:
             raise ValueError("`sft_weight` and `sft_steps` cannot be negative.")
