@@ -19,6 +19,15 @@ def ctrl_c_interrupts():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture
+def stand_ins():
+    """Lets Granite Speech and Gemma 3n load from a folder."""
+    from tests import tiny_generic
+
+    with tiny_generic.stand_ins():
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real recordings and replies, which the project does not ship."""

@@ -1,6 +1,7 @@
 """The oracle: transformers' own processor, forward and `generate`, one completion a row."""
 
 import torch
+from torch.nn.functional import pad
 
 
 def inputs(processor, messages, clips):
@@ -14,8 +15,8 @@ def logits(model, processor, messages, clips, reply, inputs=inputs):
     batch = inputs(processor, messages, clips)
     batch["input_ids"] = torch.cat([batch["input_ids"], torch.tensor([list(reply)])], dim=1)
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    batch = {name: value.to(model.device) for name, value in batch.items()}
-    return model(**batch).logits[0, -len(reply) - 1 : -1].float()
+    batch |= {name: pad(value, (0, len(reply))) for name, value in batch.items() if name.endswith("token_type_ids")}
+    return model(**_placed(batch, model)).logits[0, -len(reply) - 1 : -1].float()
 
 
 def log_probs(model, processor, messages, clips, reply, temperature=1.0, inputs=inputs):
@@ -24,8 +25,12 @@ def log_probs(model, processor, messages, clips, reply, temperature=1.0, inputs=
 
 
 def greedy(model, processor, messages, clips, inputs=inputs, **kwargs):
-    batch = {name: value.to(model.device) for name, value in inputs(processor, messages, clips).items()}
+    batch = _placed(inputs(processor, messages, clips), model)
     return model.generate(**batch, do_sample=False, **kwargs)[0, batch["input_ids"].shape[1] :].tolist()
+
+
+def _placed(batch, model):
+    return {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in batch.items()}
 
 
 def ask(text="", clips=1):

@@ -16,8 +16,9 @@ import pytest
 import soundfile
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 
-from tests import stock
+from tests import stock, tiny_generic
 from tests.tiny import AUDIO, TEXT, byte_tokenizer, qwen2_audio
 
 OMNI = ["qwen2_5_omni", "qwen3_omni"]
@@ -83,6 +84,18 @@ def checkpoint(name, folder, **text):
     return str(folder)
 
 
+def shipping_checkpoint(name, folder):
+    """Write Granite Speech or Phi-4 with a speech LoRA where its release has it. Returns it with that LoRA on."""
+    tiny, config = build(name), Path(checkpoint(name, folder), "config.json")
+    torch.manual_seed(0)
+    targets = r".*model\.layers\.\d+\.self_attn\.(q|v|qkv)_proj"
+    adapted = get_peft_model(tiny.model, LoraConfig(r=2, lora_alpha=2, target_modules=targets, init_lora_weights=False))
+    adapted.save_pretrained(config.parent / ("speech-lora" if name == "phi4_multimodal" else ""))
+    if name == "granite_speech":
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"has_lora_adapter": True}))
+    return tiny
+
+
 def chatml(audio, system="", audio_first=False):
     """A template that writes `audio` for each audio part, or like Flamingo's once, at the front of the turn."""
     is_audio = "'audio' in part or part.type == 'audio'"
@@ -112,7 +125,7 @@ def _made(name, **text):
             "qwen3_omni": _qwen3_omni,
             "flamingo": _flamingo,
             "voxtral": _voxtral,
-        }[name](TEXT | text)
+        }.get(name, functools.partial(_generic, name))(TEXT | text)
         if name != "qwen2_audio":
             # Biases start at zero, which would hide a convolution that reads padding. And transformers leaves a
             # talker's experts as uninitialised memory, which may hold NaN.
@@ -121,6 +134,12 @@ def _made(name, **text):
                     torch.nn.init.normal_(parameter, std=0.1)
     made.model.eval()
     return made
+
+
+def _generic(name, text):
+    """Most of these processors take one clip, and the others pad a clip to its neighbour."""
+    with tiny_generic.stand_ins():
+        return Tiny(*getattr(tiny_generic, name)(text), tiny_generic.inputs, clips_per_turn=1)
 
 
 def _rope(text=TEXT):

@@ -8,16 +8,17 @@ from tests import stock
 from tests.distributed.launching import launch
 from tests.distributed.worker import INTERRUPTED, RESUMED, SCENARIOS
 from tests.tiny import text_checkpoint
-from tests.tiny_families import checkpoint
+from tests.tiny_families import checkpoint, shipping_checkpoint
 from tests.training import trained_adapter
 from trl_speech.models.loading import load_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_ins")]
 
 
 def prepare(folder):
-    for name in ("qwen2_audio", "qwen2_5_omni", "qwen3_omni"):
+    for name in ("qwen2_audio", "qwen2_5_omni", "qwen3_omni", "gemma4", "qwen3_asr"):
         checkpoint(name, folder / name)
+    shipping_checkpoint("granite_speech", folder / "granite_speech")
     text_checkpoint(folder / "text", special_tokens=[])
     trained_adapter(folder / "qwen2_audio", modules_to_save=["multi_modal_projector"]).save_pretrained(
         folder / "adapter"

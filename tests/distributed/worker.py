@@ -6,6 +6,7 @@ torchrun --nproc_per_node 2 -m tests.distributed.worker ENGINE FOLDER
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,10 @@ from accelerate.state import AcceleratorState, DistributedType
 
 import trl_speech
 from tests.distributed.launching import settle
+from tests.tiny_generic import stand_ins
 from tests.training import QUIET, At, clip, dataset, lora, sum_reward
+from trl_speech.models import Generic
+from trl_speech.models.generic.special import Qwen3Asr
 
 REPLIES = {"prompt": "Say.", "reference": "one", "chosen": "one", "rejected": "eleven", "transcript": "Count."}
 AUDIO = [{"views": [clip(0.5 + 2 * i, 2 * i), clip(0.3, 2 * i + 1), clip(1.2, i)], **REPLIES} for i in range(3)]
@@ -51,6 +55,10 @@ SCENARIOS = {
     "distill-text": ("CrossAcousticDistillation", "adapter", {"teacher_hears": "transcript", "num_views": 3}),
     "sft-lora": ("SpeechSFT", "qwen2_audio", {"peft_config": lora(), "train_audio_encoder": True}),
     "dpo-full": ("SpeechDPO", "qwen2_audio", {}),
+    "grpo-generic": ("CrossAcousticGRPO", "gemma4", {"peft_config": lora(), "ds3_gather_for_generation": False}),
+    "sft-shipped": ("SpeechSFT", "granite_speech", {"train_audio_encoder": True}),
+    # The proof must find the fault that is planted in this one.
+    "grpo-slow": ("CrossAcousticGRPO", "qwen3_asr", {"peft_config": lora(), "ds3_gather_for_generation": False}),
 }
 
 
@@ -135,6 +143,7 @@ def run(engine, folder, name, resume=False, interrupted=False):
         return
     trainer.train(resume_from_checkpoint=str(output / "checkpoint-1") if resume else None)
     assert trainer.accelerator.distributed_type.value == DISTRIBUTED_TYPES[engine]
+    assert bool(trainer.family.slow_path) == (name == "grpo-slow"), trainer.family.slow_path
     trainer.save_model(str(output / ("resumed" if resume else "final")))
     assert torch.isfinite(torch.tensor(trainer.evaluate()["eval_loss"]))
 
@@ -145,11 +154,14 @@ INTERRUPTED = "grpo-lora"
 
 if __name__ == "__main__":
     engine, folder = sys.argv[1], Path(sys.argv[2])
+    warnings.filterwarnings("error", "The engine could not be checked")
+    Qwen3Asr.embed_audio = lambda *args: 0 * Generic.embed_audio(*args)
     if engine == "fsdp2":
         allow_fsdp_on_cpu()
     for name in sys.argv[3:] or SCENARIOS:
         print(f"SCENARIO {name} on process {os.environ.get('RANK')}", flush=True)
-        run(engine, folder, name)
+        with stand_ins():
+            run(engine, folder, name)
         if name in RESUMED:
             run(engine, folder, name, resume=True)
     for resume in (False, True):

@@ -4,6 +4,11 @@ import pytest
 import torch
 
 from trl_speech.engine.scoring.divergence import divergence
+from trl_speech.models.head import Head
+
+
+def with_heads(student, weight, teacher, teacher_weight, *options):
+    return divergence(student, Head(weight), teacher, Head(teacher_weight), *options)
 
 
 def formula(student, weight, teacher, teacher_weight, beta, temperature):
@@ -25,7 +30,7 @@ def test_values_and_gradients(scale, apart, beta, head_trains, monkeypatch):
     student = (scale * torch.randn(35, 8)).requires_grad_()
     teacher, weighting = student.detach() + apart * torch.randn(35, 8), torch.rand(35)
     results = []
-    for function in (divergence, formula):
+    for function in (with_heads, formula):
         value, entropy = function(student, weight, teacher, weight.detach(), beta, 1.2)
         gradients = torch.autograd.grad((value * weighting).sum(), [student, weight][: 1 + head_trains])
         results.append([value.float(), entropy.float(), *gradients])
@@ -35,4 +40,4 @@ def test_values_and_gradients(scale, apart, beta, head_trains, monkeypatch):
 
 def test_equal_models_have_no_divergence_at_all():
     states, weight = torch.randn(5, 8), torch.randn(300, 8)
-    assert not divergence(states, weight, states, weight, 0.5, 1.2)[0].any()
+    assert not with_heads(states, weight, states, weight, 0.5, 1.2)[0].any()

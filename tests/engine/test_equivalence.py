@@ -8,6 +8,7 @@ import torch
 from tests import stock
 from tests.tiny import noise
 from tests.tiny_families import FAMILIES, OMNI, build
+from tests.tiny_generic import GENERIC, SLOW
 from trl_speech.data.rows import SpeechPrompt
 from trl_speech.engine.decoding.loop import sample
 from trl_speech.engine.decoding.sampler import SamplingParams
@@ -16,12 +17,13 @@ from trl_speech.engine.prompts import PromptReader
 from trl_speech.engine.scoring.log_probs import ForwardPass, score
 from trl_speech.models.loading import load_family
 
+EVERY = FAMILIES + GENERIC + SLOW
 # For what no family's adapter has a part in.
 one_family = pytest.mark.parametrize("tiny", ["qwen2_audio"], indirect=True)
 
 
-@pytest.fixture(params=FAMILIES)
-def tiny(request):
+@pytest.fixture(params=EVERY)
+def tiny(request, stand_ins):
     return build(request.param)
 
 
@@ -49,14 +51,16 @@ def random_reply(rng, length):
 
 @pytest.mark.parametrize(
     ("tiny", "checkpointing", "backend"),
-    [(name, True, "sdpa") for name in FAMILIES] + [(name, False, "eager") for name in ("qwen2_audio", *OMNI)],
+    [(name, True, None) for name in EVERY] + [(name, False, "eager") for name in ("qwen2_audio", *OMNI)],
     indirect=["tiny"],
 )
 def test_log_probs_and_gradients_equal_the_stock_forward(tiny, family, checkpointing, backend):
     model = tiny.model
-    model.set_attn_implementation(backend)
+    if backend:
+        model.set_attn_implementation(backend)
     model.train()
     if checkpointing:
+        model.supports_gradient_checkpointing = True
         model.activation_checkpointing_enable()
     rng = random.Random(0)
     pairs = [(prompt, random_reply(rng, length)) for prompt in mixed_prompts(tiny) for length in (1, 7, 180)]
@@ -77,7 +81,8 @@ def test_log_probs_and_gradients_equal_the_stock_forward(tiny, family, checkpoin
         assert not row[len(reply) :].any()
         (theirs * weight[: len(reply)]).sum().backward()
     their_gradients = stock.gradients(model)
-    for part in ("audio_tower", *family.projector, "language_model", "lm_head"):
+    head = ["lm_head"] * ("lm_head.weight" in their_gradients)
+    for part in (*family.encoders * family.encoder_trains, *family.projector, *family.decoder_parts, *head):
         mine, expected = ({k: v for k, v in g.items() if part in k} for g in (our_gradients, their_gradients))
         assert stock.relative_error(mine, expected) < 1e-4, part
 
@@ -92,7 +97,8 @@ def test_what_replies_begin_with_passes_through_the_model_once(tiny, family):
 
 def test_every_clip_length_gives_the_stock_tokens_and_scores(tiny, family):
     lengths = [family.min_samples, 1000, 15999, 16000, 16001, 16160, 32000, 32160, 32320, 32480, 479700, 480000]
-    lengths += [480001, 480321, 500000] if family.max_seconds > 30 else []
+    lengths += [480001, 480321, 500000] if family.heard_samples(500000) == 500000 else []
+    lengths = lengths[1::2] if family.projects_each_clip else lengths
     prompts = [SpeechPrompt(stock.ask(), (noise(length / 16000),)) for length in lengths]
     read = PromptReader(family).read(prompts)
     with torch.no_grad():
@@ -125,7 +131,7 @@ def test_a_reply_scores_the_same_in_any_batch(tiny, family, seed):
 
 @pytest.mark.parametrize(
     ("tiny", "options"),
-    [(name, {}) for name in FAMILIES]
+    [(name, {}) for name in EVERY]
     + [("qwen2_audio", o) for o in ({"repetition_penalty": 1.3}, {"min_new_tokens": 150}, {"no_repeat_ngram_size": 2})],
     indirect=["tiny"],
 )

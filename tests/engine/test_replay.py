@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests import stock
-from tests.tiny import noise, qwen2_audio
+from tests.tiny import TEXT, noise, qwen2_audio
+from tests.tiny_families import build
 from tests.training import lora, shake
 from trl_speech.data.rows import SpeechPrompt
 from trl_speech.engine.decoding import graphs, linears, loop
@@ -61,9 +62,11 @@ def recordings(monkeypatch):
     return made
 
 
+@pytest.mark.parametrize("window", [None, 20, 120])
 @pytest.mark.parametrize("stops", [[0], list(range(0, 256, 23))])
-def test_replayed_decoding_equals_stock_generate_as_the_cache_grows(recordings, stops):
-    model, processor = qwen2_audio()
+def test_replayed_decoding_equals_stock_generate_as_the_cache_grows(recordings, stops, window):
+    windows = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1} if window else {}
+    model, processor = qwen2_audio(TEXT | windows)
     family, options = load_family(model, processor), {"max_new_tokens": 60, "eos_token_id": stops}
     prompts = [PROMPTS[i] for i in (0, 1, 0, 2, 0, 1)]
     params = SamplingParams(do_sample=False, **options)
@@ -74,6 +77,16 @@ def test_replayed_decoding_equals_stock_generate_as_the_cache_grows(recordings, 
     }
     assert ours == [theirs[prompt] for prompt in prompts]
     assert recordings and (stops != [0] or (len(recordings) >= 3 and all(g.replays > 1 for _, g in recordings)))
+
+
+@pytest.mark.parametrize("name", ["qwen3_asr", "glmasr", "musicflamingo", "vibevoice_asr", "moss", "omniasr"])
+def test_the_generic_models_that_a_gpu_records_can_be_replayed(recordings, name):
+    tiny, options = build(name), {"max_new_tokens": 20, "eos_token_id": [0]}
+    family = load_family(tiny.model, tiny.processor)
+    params = SamplingParams(do_sample=False, **options)
+    ours = loop.sample(Network(tiny.model, family), PromptReader(family).read(PROMPTS[1:]), params)
+    assert ours == [tiny.greedy(p, suppress_tokens=family.media_token_ids(), **options) for p in PROMPTS[1:]]
+    assert recordings
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -90,12 +90,14 @@ def test_positions_survive_a_cast_of_the_inputs_to_bfloat16(name):
         floating = {k for k, v in kwargs.items() if torch.is_tensor(v) and v.is_floating_point()}
         return args, {k: v.bfloat16() if k in floating else v for k, v in kwargs.items()}
 
+    responder = Responder(tiny.model, tiny.processor)
+    responder.reply(about(noise(1)), 1)  # the proof at load comes first
     decoder.register_forward_pre_hook(cast, with_kwargs=True)
     decoder.rotary_emb.register_forward_pre_hook(lambda module, args: seen.append(args[1]))
     prompts = about(noise(25))
     length = len(tiny.prompt_ids(prompts[0]))
     scores(tiny, prompts)
-    Responder(tiny.model, tiny.processor).reply(prompts, 3)
+    responder.reply(prompts, 3)
     assert length > 257
     assert {positions.dtype for positions in seen} == {torch.int64}
     expected = [range(length + 2), range(length), [length], [length + 1]]
@@ -111,6 +113,7 @@ def test_a_thinker_with_no_eos_stops_at_the_end_of_its_turn(name, released, toke
     if not tokenizer_knows:
         tokenizer.eos_token = "<|endoftext|>"
         responder = Responder(model, responder.family.processor)
+    responder.reply(about(noise(1)), 1)  # the proof at load comes first
     script = iter(tokenizer("ok<|im_end|>and more")["input_ids"])
     model.lm_head.register_forward_hook(lambda m, args, logits: logits.index_fill(1, torch.tensor(next(script)), 99))
     (reply,) = responder.reply(about(noise(1)), max_new_tokens=8)
@@ -187,3 +190,4 @@ def test_the_manuals_new_family_equals_its_stock_forward(pytestconfig):
     prompts = about(noise(scope["GlmAsr"].min_samples / 16000), noise(1.01, 1), noise(30, 2))
     theirs = torch.stack([tiny.log_probs(prompt, REPLY) for prompt in prompts])
     torch.testing.assert_close(scores(tiny, prompts), theirs)
+    scope["GlmAsr"].model_types = ()  # or other tests would get it

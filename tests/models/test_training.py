@@ -12,7 +12,8 @@ from peft import LoraConfig
 from tests import stock
 from tests.tiny import noise
 from tests.tiny_families import FAMILIES, OMNI, build
-from trl_speech import evaluate
+from tests.tiny_generic import GENERIC, SLOW
+from trl_speech import evaluate, export_model
 from trl_speech.data.rows import SpeechPrompt
 from trl_speech.models.loading import base_of, load_model
 from trl_speech.trainers.dpo import SpeechDPOTrainer
@@ -20,7 +21,7 @@ from trl_speech.trainers.grpo import CrossAcousticGRPOTrainer
 from trl_speech.trainers.parabridge import ParaBridgeTrainer
 from trl_speech.trainers.sft import SpeechSFTTrainer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_ins")]
 
 
 def token_reward(completion_ids, **kwargs):
@@ -59,6 +60,8 @@ def rows(tmp_path_factory):
 
 def make_trainer(method, model, lora, rows, folder):
     kind, options, arguments = METHODS[method]
+    if any(name in model for name in ("vibevoice_asr", "gemma4_unified")):
+        options = {**options, "train_audio_encoder": False}
     sizes = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
     args = kind.config_class(str(folder), learning_rate=0.01, use_cpu=True, bf16=False, **sizes, **options)
     peft_config = LoraConfig(r=2, target_modules="all-linear") if lora else None
@@ -69,17 +72,26 @@ def trainable(trainer):
     return {name: p.detach().clone() for name, p in trainer.model.named_parameters() if p.requires_grad}
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("name", "tuning"), [(name, "lora") for name in FAMILIES] + [(name, "full") for name in OMNI])
+RUNS = [(name, "lora", method) for name in FAMILIES for method in METHODS]
+RUNS += [(name, "full", method) for name in OMNI for method in METHODS]
+RUNS += [(name, "lora", method) for name in GENERIC + SLOW for method in ("grpo", "sft")]
+RUNS += [(name, "full", "sft") for name in ("gemma3n", "granite_speech", "phi4_multimodal", "qwen3_asr")]
+RUNS += [(name, "lora", method) for name in ("gemma4", *SLOW) for method in ("parabridge", "dpo")]
+
+
+@pytest.mark.filterwarnings("error:.*could not be checked", "ignore:.*slow path")
+@pytest.mark.parametrize(("name", "tuning", "method"), RUNS)
 def test_a_run_trains_resumes_and_its_folder_is_a_model(name, tuning, method, released, rows, tmp_path):
     trainer = make_trainer(method, released(name), tuning == "lora", rows, tmp_path / "run")
+    assert bool(trainer.family.slow_path) == (name in SLOW), trainer.family.slow_path
     before = trainable(trainer)
     trainer.train()
     trainer.save_model()
     after = trainable(trainer)
 
     def part(key):
-        parts = {"projector": trainer.family.projector, "encoder": ["audio_tower"], "vision": ["visual"]}
+        parts = {"projector": trainer.family.projector, "encoder": trainer.family.encoders}
+        parts["vision"] = ["visual", "vision", "image"]
         return next((kind for kind, names in parts.items() if any(name in key for name in names)), "language")
 
     expected = {"language"}
@@ -100,3 +112,7 @@ def test_a_run_trains_resumes_and_its_folder_is_a_model(name, tuning, method, re
     torch.testing.assert_close(saved, live)
     result = evaluate(str(tmp_path / "run"), rows, max_completion_length=2, resamples=10)
     assert len(result.records) == 4
+    if name in GENERIC + SLOW and method == "sft":  # `test_export.py` has the others
+        exported = type(tiny.model).from_pretrained(export_model(tmp_path / "run", tmp_path / "exported"))
+        with torch.no_grad():
+            torch.testing.assert_close(tiny.logits(prompt, [55], exported), live, rtol=1e-4, atol=1e-4)

@@ -121,7 +121,15 @@ def test_loss_and_gradients_equal_two_stock_forwards(make, tiny_model, tmp_path,
     assert len(trainer.drawn) == len(ROWS) * trainer.args.num_views
 
 
-@pytest.mark.parametrize(("options", "loaded"), [({}, False), ({"special_tokens": [], "kind": "llama"}, True)])
+@pytest.mark.parametrize(
+    ("options", "loaded"),
+    [
+        ({}, False),
+        ({"special_tokens": [], "kind": "llama"}, True),
+        ({"kind": "granite", "logits_scaling": 0.5}, False),
+        ({"kind": "gemma2", "head_dim": 8, "final_logit_softcapping": 2.0}, False),
+    ],
+)
 def test_a_text_teacher_reads_the_transcript_in_its_own_template(make, tiny_model, tmp_path, options, loaded):
     folder = text_checkpoint(tmp_path / "text", **options)
     teacher, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
@@ -144,8 +152,9 @@ def test_a_text_teacher_is_refused_where_it_cannot_teach(make, tmp_path):
         make(teacher_model=folder)
     with pytest.raises(ValueError, match="several clips"):
         make(dataset({**ROWS[0], "audios": [clip(0.3, 0)]}), teacher_model=folder, teacher_hears="transcript")
-    scaled = text_checkpoint(tmp_path / "scaled", kind="granite", logits_scaling=8.0)
-    with pytest.raises(ValueError, match="scales or caps"):
+    scaled = AutoModelForCausalLM.from_pretrained(folder)
+    scaled.register_forward_hook(lambda _, args, output: type(output)(logits=2 * output.logits))
+    with pytest.raises(ValueError, match="changes its logits"):
         make(teacher_model=scaled, teacher_hears="transcript").train()
     file = Path(folder, "tokenizer.json")
     stored = json.loads(file.read_text())

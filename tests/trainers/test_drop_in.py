@@ -24,6 +24,7 @@ QUESTIONS = [[{"role": "user", "content": f"Question {index}?"}] for index in ra
 def assert_trains_on_audio(trainer):
     heard = count_calls(base_of(trainer.model).model.audio_tower.conv1)
     assert any(gradient.any() for gradient in train(trainer)[0].values()) and heard
+    assert not torch.is_autocast_enabled("cpu") and not trainer.family.slow_path
 
 
 def test_a_grpo_script(tiny_model, tmp_path):

@@ -56,7 +56,7 @@ def test_the_estimate_is_what_a_trainer_holds(tiny_model, tmp_path, method, peft
 
 def test_four_bit_weights_are_counted_with_their_scales(tiny_model, tmp_path):
     pytest.importorskip("bitsandbytes")
-    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
     options = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16", "quantization_config": quantization}}
     trainer = build_trainer("sft", tiny_model, tmp_path, peft=lora(), **options)
     held = list(trainer.model.parameters())

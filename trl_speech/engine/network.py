@@ -1,7 +1,8 @@
 """Run a speech model over a layout: encoder, projector, decoder."""
 
+import copy
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from torch import Tensor, nn
 from ..data.rows import SpeechPrompt
 from ..models import Family, Features
 from ..models.attention import Plan, accept_plans
+from ..models.family import backbone_of
+from ..models.head import Head
 from ..models.loading import base_of
 from ..models.modes import evaluating, overriding
 from .attention.layout import Layout
-from .prompts import Prompt, Sound
+from .prompts import Prompt, Sound, stock_prompt
 
 
 class Network:
@@ -37,13 +40,11 @@ class Network:
         self.family = family
         self.reuse_encoder = reuse_encoder
         self.lockstep = lockstep
-        self.backbone = self.model.model
-        self.decoder = self.backbone.language_model
-        accept_plans(self.decoder.layers)
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.decoder.get_input_embeddings().parameters()).device
+        self.backbone = backbone_of(self.model)
+        self.decoder = family.decoder(self.backbone)
+        self.device: torch.device = next(self.decoder.get_input_embeddings().parameters()).device
+        if not family.slow_path:
+            accept_plans(self.decoder.layers)
 
     def all_reduce_max(self, count: int) -> int:
         """The largest `count` among the processes in lockstep."""
@@ -55,29 +56,38 @@ class Network:
 
     def forward(self, layout: Layout, plan: Plan | None = None, **kwargs: Any) -> Any:
         """The decoder's output for the layout's flat row."""
-        embeddings = self.embed(self.tensor(layout.ids))
+        ids, positions = self.tensor(layout.ids), self.tensor(layout.positions)
+        inputs = self.family.embed(self.backbone, ids[None])
         audio = self._embed_audio([sound for prompt in layout.prompts for sound in prompt.sounds])
         if audio is not None:
-            embeddings = embeddings.index_copy(0, self.tensor(layout.audio_slots), audio.to(embeddings))
-        return self.decode(embeddings, self.tensor(layout.positions), plan or layout.plan(self.device), **kwargs)
+            text = inputs["inputs_embeds"]
+            inputs["inputs_embeds"] = text.index_copy(1, self.tensor(layout.audio_slots), audio.to(text)[None])
+        return self._decode(inputs, positions, plan or layout.plan(self.device), **kwargs)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        return self.decoder.get_input_embeddings()(ids)
+    def decode(self, ids: Tensor, positions: Tensor, plan: Plan) -> Any:
+        """The decoder's output for tokens of text."""
+        return self._decode(self.family.embed(self.backbone, ids[None]), positions, plan)
 
-    def decode(self, embeddings: Tensor, positions: Tensor, plan: Plan, **kwargs: Any) -> Any:
+    def _decode(self, inputs: dict[str, Tensor], positions: Tensor, plan: Plan, **kwargs: Any) -> Any:
         # The decoder is called directly, with explicit positions: an Omni backbone keeps position state between calls.
         # Given any mask of four dimensions, transformers builds none. The plan does the masking.
+        no_mask = inputs["inputs_embeds"].new_empty(0, 0, 0, 0)
         return self.decoder(
-            inputs_embeds=embeddings[None],
-            position_ids=positions[None],
-            attention_mask=embeddings.new_empty(0, 0, 0, 0),
-            use_cache=False,
-            plan=plan,
-            **kwargs,
+            **inputs, position_ids=positions[None], attention_mask=no_mask, use_cache=False, plan=plan, **kwargs
         )
 
-    def at_head(self, work: Callable[[Tensor, Tensor], Any], hidden: Tensor) -> Any:
-        """`work(hidden, weight)`, with the LM head's whole weight and on its device."""
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.family.logit_scaling(self.model.get_output_embeddings()(hidden)).to(self.device)
+
+    def banned_ids(self) -> list[int]:
+        """The tokens that a reply never has. A head may be too narrow to give them anyway."""
+        width = self.model.get_output_embeddings().out_features
+        return [index for index in self.family.media_token_ids() if index < width]
+
+    def at_head(self, work: Callable[[Tensor, Head], Any], hidden: Tensor) -> Any:
+        """`work(hidden, head)`, with the LM head's whole weights and on its device."""
+        if self.family.slow_path:
+            return work(hidden, Head())
         head = self.model.get_output_embeddings()
         if isinstance(head, AuxiliaryTrainingWrapper):  # PEFT holds a copy of the head for each adapter
             head = next(part for part in head.modules() if isinstance(part, nn.Linear) and part.weight is head.weight)
@@ -85,7 +95,7 @@ class Network:
             raise ValueError("The LM head is quantised. Add `lm_head` to `llm_int8_skip_modules`.")
 
         def forward(hidden: Tensor) -> Any:
-            return work(hidden.to(head.weight.device), head.weight)
+            return work(hidden.to(head.weight.device), Head(head.weight, head.bias, self.family.logit_scaling))
 
         if not self.lockstep:
             with align_module_device(head):
@@ -99,6 +109,10 @@ class Network:
 
     def shortest_prompt(self, with_audio: bool) -> Prompt:
         """A prompt that costs next to nothing, and passes through the same weights as any other."""
+        if self.family.slow_path:
+            parts = [{"type": "audio"}] * with_audio + [{"type": "text", "text": "Listen."}]
+            sounds = (self._silence(),) if with_audio else ()
+            return stock_prompt(SpeechPrompt([{"role": "user", "content": parts}]), sounds, self.family)
         if not with_audio:
             return Prompt([self.family.chat.tokenizer.eos_token_id], (), SpeechPrompt([]))
         sound = self._silence()
@@ -112,7 +126,7 @@ class Network:
         batches = [[fresh[i] for i in batch] for batch in self.family.batches([sound.features for sound in fresh])]
         # A process with less to encode than the others encodes silence, which joins the graph but fills no slot.
         calls = self.all_reduce_max(len(batches) if distinct else 1)
-        states: dict[Sound, Tensor] = {}
+        states: dict[Sound, Any] = {}
         spare = []
         for batch in batches + [[]] * (calls - len(batches)):
             encoded = self._encode([sound.features for sound in batch or [self._silence()]])
@@ -123,12 +137,16 @@ class Network:
                 raise RuntimeError(f"The encoder gave {len(state)} tokens for {sound.num_tokens} placeholders.")
             sound.encoded = state if self.reuse_encoder else sound.encoded
         heard = [states.get(sound, sound.encoded) for sound in sounds]
-        projected = self.family.project(self.backbone, torch.cat([s for s in heard + spare if s is not None]))
-        return projected[: sum(sound.num_tokens for sound in sounds)]
+        if self.family.projects_each_clip:
+            # A sharded projector must be called as often on every process.
+            projected = len(distinct) + len(spare)
+            spare += [copy.copy((heard + spare)[0]) for _ in range(self.all_reduce_max(projected) - projected)]
+        return self.family.embed_audio(self.backbone, heard + spare)[: sum(sound.num_tokens for sound in sounds)]
 
-    def _encode(self, clips: list[Features]) -> Sequence[Tensor]:
-        frozen: AbstractContextManager = evaluating(self.backbone.audio_tower) if self.reuse_encoder else nullcontext()
-        with frozen:
+    def _encode(self, clips: list[Features]) -> Sequence[Any]:
+        with ExitStack() as frozen:
+            for encoder in self.family.encoder_modules(self.backbone) if self.reuse_encoder else ():
+                frozen.enter_context(evaluating(encoder))
             return self.family.encode(self.backbone, clips)
 
     def _silence(self) -> Sound:

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..data.clips import Clip, clip_seconds, describe_clip, load_audio
 from ..data.rows import SpeechPrompt
@@ -24,21 +24,40 @@ class Sound:
     samples: np.ndarray
     features: Features
     num_tokens: int
-    encoded: Tensor | None = field(default=None, repr=False)
+    encoded: Any = field(default=None, repr=False)
 
     @classmethod
     def of(cls, samples: np.ndarray, family: Family) -> "Sound":
+        if family.slow_path:  # the stock processor takes the samples with their prompt
+            return cls.unread(samples)
         with torch.autocast("cpu", enabled=False):
             return cls(samples, family.features(samples), family.num_tokens(len(samples)))
+
+    @classmethod
+    def unread(cls, samples: np.ndarray) -> "Sound":
+        return cls(samples, Features(torch.empty(0), 0), 0)
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Token ids whose runs of placeholders take `sounds` in order. Work is shared between uses of one object."""
+    """Token ids whose runs of placeholders take `sounds` in order. Work is shared between uses of one object.
+
+    On the slow path, `stock_inputs` is what the model's own forward takes.
+    """
 
     ids: list[int]
     sounds: tuple[Sound, ...]
     source: SpeechPrompt
+    stock_inputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+def stock_prompt(source: SpeechPrompt, sounds: tuple[Sound, ...], family: Family) -> Prompt:
+    """The prompt as the stock processor makes it."""
+    if sounds:
+        inputs = family.stock_inputs(source, [sound.samples for sound in sounds])
+    else:
+        inputs = {"input_ids": torch.tensor([family.chat.prompt_ids(source)])}
+    return Prompt(inputs["input_ids"][0].tolist(), sounds, source, inputs)
 
 
 class PromptReader:
@@ -51,8 +70,7 @@ class PromptReader:
         self.family = family
         self.truncate_audio = truncate_audio
         self.reply_tokens = reply_tokens
-        self._max_samples = int(family.max_seconds * family.sampling_rate)
-        self.context_tokens = family.config.get_text_config().max_position_embeddings
+        self.context_tokens = family.context_tokens
         self._headers: dict[int, tuple[Clip, float | None]] = {}
         self._ahead: deque[dict[Hashable, Future[np.ndarray]]] = deque(maxlen=2)
 
@@ -67,17 +85,15 @@ class PromptReader:
     def check(self, prompt: SpeechPrompt) -> int:
         """Raise what file headers can reveal, and return the prompt's length in tokens as far as they tell."""
         with _naming(prompt):
-            lengths = [self._declared_samples(clip) for clip in prompt.clips]
-            return len(self._expand(prompt, [self.family.num_tokens(length) for length in lengths]))
+            lengths = [self._heard_samples(clip, self._declared_samples(clip)) for clip in prompt.clips]
+            return self._check_context(self._expand(prompt, [*map(self.family.checked_samples, lengths)]))
 
     def read(self, prompts: Sequence[SpeechPrompt]) -> list[Prompt]:
         """Decode each prompt's audio. Prompts that are one object give one object."""
         distinct = list(dict.fromkeys(prompts))
         with _decoders() as pool:
             decoded = list(pool.map(self._decode, distinct))
-        read = {
-            p: self.with_sounds(p, tuple(map(self.sound, clips))) for p, clips in zip(distinct, decoded, strict=True)
-        }
+        read = {p: self.with_sounds(p, self._sounds(p, clips)) for p, clips in zip(distinct, decoded, strict=True)}
         return [read[prompt] for prompt in prompts]
 
     def read_ahead(self, prompts: Sequence[SpeechPrompt]) -> None:
@@ -98,10 +114,18 @@ class PromptReader:
     def with_sounds(self, prompt: SpeechPrompt, sounds: tuple[Sound, ...]) -> Prompt:
         """A prompt around clips that are already read."""
         with _naming(prompt):
-            return Prompt(self._expand(prompt, [sound.num_tokens for sound in sounds]), sounds, prompt)
+            ids = self._expand(prompt, [len(sound.samples) for sound in sounds])
+            read = stock_prompt(prompt, sounds, self.family) if self.family.slow_path else Prompt(ids, sounds, prompt)
+            self._check_context(read.ids)
+            return read
 
     def sound(self, samples: np.ndarray) -> Sound:
         return Sound.of(samples, self.family)
+
+    def _sounds(self, prompt: SpeechPrompt, decoded: list[np.ndarray]) -> tuple[Sound, ...]:
+        with _naming(prompt):
+            pairs = zip(prompt.clips, decoded, strict=True)
+            return tuple(self.sound(samples[: self._heard_samples(clip, len(samples))]) for clip, samples in pairs)
 
     def _decode(self, prompt: SpeechPrompt) -> list[np.ndarray]:
         clips = []
@@ -113,15 +137,14 @@ class PromptReader:
         return clips
 
     def _samples(self, clip: Clip) -> np.ndarray:
-        self._declared_samples(clip)  # so that an hour of audio is refused before it is decoded
-        samples = load_audio(clip, self.family.sampling_rate)
-        return samples[: self._heard_samples(clip, len(samples))]
+        """It runs in other threads, so it asks the family nothing that may need the processor."""
+        rate, seconds = self.family.sampling_rate, self.family.max_seconds
+        self._check_whole(clip, self._declared_samples(clip), int(seconds * rate))  # before an hour is decoded
+        return load_audio(clip, rate)
 
     def _declared_samples(self, clip: Clip) -> int:
         seconds = self.seconds(clip)
-        if seconds is None:
-            return self.family.min_samples
-        return self._heard_samples(clip, round(seconds * self.family.sampling_rate))
+        return self.family.min_samples if seconds is None else round(seconds * self.family.sampling_rate)
 
     def _heard_samples(self, clip: Clip, length: int) -> int:
         rate = self.family.sampling_rate
@@ -130,31 +153,34 @@ class PromptReader:
                 f"{describe_clip(clip)} lasts {1000 * length / rate:.1f} ms, too short to give the model a token "
                 f"(the least is {1000 * self.family.min_samples / rate:.1f} ms). Replace the clip or remove the row."
             )
-        if length > self._max_samples and not self.truncate_audio:
-            raise ValueError(
-                f"{describe_clip(clip)} lasts {length / rate:.2f} s, and this model hears only "
-                f"{self.family.max_seconds:g} s. Split the clip, or set `truncate_audio=True` to cut it there."
-            )
-        return min(length, self._max_samples)
+        self._check_whole(clip, length, heard := self.family.heard_samples(length))
+        return heard
 
-    def _expand(self, prompt: SpeechPrompt, counts: list[int]) -> list[int]:
-        ids, placeholder = self.family.chat.prompt_ids(prompt), self.family.chat.placeholder_id
-        if ids.count(placeholder) != len(counts):
+    def _check_whole(self, clip: Clip, length: int, limit: int) -> None:
+        if length > limit and not self.truncate_audio:
+            rate = self.family.sampling_rate
             raise ValueError(
-                f"the rendered prompt has {ids.count(placeholder)} audio placeholder(s) for {len(counts)} clip(s)"
+                f"{describe_clip(clip)} lasts {length / rate:.2f} s, and this model hears only {limit / rate:g} s. "
+                "Split the clip, or set `truncate_audio=True` to cut it there."
+            )
+
+    def _expand(self, prompt: SpeechPrompt, lengths: list[int]) -> list[int]:
+        ids, placeholder = self.family.chat.prompt_ids(prompt), self.family.chat.placeholder_id
+        if ids.count(placeholder) != len(lengths):
+            raise ValueError(
+                f"the rendered prompt has {ids.count(placeholder)} audio placeholder(s) for {len(lengths)} clip(s)"
                 f"{''.join(' ' + describe_clip(clip) for clip in prompt.clips)}. Mark audio with <audio>, not with the "
                 "model's own token, and check that the chat template writes one placeholder for each audio part."
             )
-        remaining = iter(counts)
-        expanded: list[int] = []
-        for token in ids:
-            expanded += [token] * (next(remaining) if token == placeholder else 1)
-        if len(expanded) + self.reply_tokens > self.context_tokens:
+        return self.family.expand(prompt, ids, lengths)
+
+    def _check_context(self, ids: list[int]) -> int:
+        if len(ids) + self.reply_tokens > self.context_tokens:
             raise ValueError(
-                f"the prompt takes {len(expanded)} tokens and its reply up to {self.reply_tokens}, and the model's "
+                f"the prompt takes {len(ids)} tokens and its reply up to {self.reply_tokens}, and the model's "
                 f"context holds {self.context_tokens}. Shorten the text or the audio, or lower `max_completion_length`."
             )
-        return expanded
+        return len(ids)
 
 
 def _decoders() -> ThreadPoolExecutor:

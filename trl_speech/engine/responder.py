@@ -14,6 +14,7 @@ from .decoding.loop import sample
 from .decoding.sampler import SamplingParams
 from .network import Network
 from .prompts import Prompt, PromptReader
+from .proof import find_fault, take_slow_path, unsuitability
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Responder:
         self.family = load_family(model, processor, source, chat_template_kwargs, **hub_options(model_kwargs))
         self._reader = partial(PromptReader, self.family, truncate_audio)
         self._stop_ids = stop_token_ids(model, self.family)
+        self._proved_on_clips = -1
 
     def check(self, prompt: SpeechPrompt, max_new_tokens: int = 1) -> None:
         """Raise the `ValueError` that this prompt's audio would, as far as file headers reveal it."""
@@ -65,14 +67,24 @@ class Responder:
 
     def read(self, prompts: Sequence[SpeechPrompt], max_new_tokens: int) -> list[Prompt]:
         """The prompts with their audio decoded, as the model will hear it."""
+        if prompts and self._proved_on_clips < 1:
+            self._prove(min(prompts, key=unsuitability), max_new_tokens)
         return self._reader(max_new_tokens).read(prompts)
+
+    def _prove(self, prompt: SpeechPrompt, max_new_tokens: int) -> None:
+        """Once on the first prompts, and again on the first with audio if those had none."""
+        if len(prompt.clips) > self._proved_on_clips:
+            self.check(prompt, max_new_tokens)
+            take_slow_path(self.family, find_fault(Network(self.model, self.family), prompt))
+            self._proved_on_clips = 1 if self.family.slow_path else len(prompt.clips)
 
     def sample(self, read: Sequence[Prompt], max_new_tokens: int, temperature: float) -> list[Reply]:
         """`reply`, for prompts that have been read."""
         sampling = SamplingParams(max_new_tokens, self._stop_ids, temperature=temperature)
         drawn = sample(Network(self.model, self.family), read, sampling)
-        texts = self.family.chat.tokenizer.batch_decode(drawn, skip_special_tokens=True)
+        chat = self.family.chat
+        texts = chat.tokenizer.batch_decode(drawn, skip_special_tokens=True)
         return [
-            Reply(self.family.chat.opened_reasoning(prompt.ids) + text, ids[-1] not in self._stop_ids, ids)
+            Reply(chat.opened_reasoning(prompt.ids) + chat.said(text), ids[-1] not in self._stop_ids, ids)
             for prompt, ids, text in zip(read, drawn, texts, strict=True)
         ]

@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from ..models.family import backbone_of
 from ..models.loading import base_of
 
 
@@ -19,7 +20,7 @@ def accept_tasks(model: Any) -> None:
         return
     without_task = model.forward
     # FSDP shards by these classes. We call a tower's parts outside its own forward, so it must not be one unit.
-    tower = type(model.model.audio_tower).__name__
+    tower = type(getattr(backbone_of(model), "audio_tower", None)).__name__
     model._no_split_modules = {name for name in model._no_split_modules or () if name != tower}
 
     @functools.wraps(type(model).forward)  # `generate` reads the signature

@@ -8,8 +8,8 @@ transformers' attention interface; every other call keeps the model's own backen
 import copy
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -24,12 +24,17 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 class Plan(Protocol):
-    @property
-    def longest(self) -> int:
-        """The most tokens that any one token sees."""
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    def attend(self, layer: "Layer", query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All tensors are (tokens, heads, head size)."""
+
+
+class Layer(NamedTuple):
+    """One attention layer's settings. With a `window`, a token sees only so many tokens, up to itself."""
+
+    number: int
+    scale: float
+    dropout: float
+    window: int | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,15 @@ class Block:
     visible: Tensor | None = None  # (rows, 1, queries or 1, keys)
     causal: bool = False
 
+    def within(self, window: int) -> "Block":
+        """The same block under a sliding window. Its keys must stand in the order of their positions."""
+        if self.keys.shape[1] <= window:
+            return self
+        if self.visible is not None:
+            return Block(self.queries, self.keys, last_visible(self.visible, window))
+        band = torch.ones(self.keys.shape[1], self.keys.shape[1], dtype=torch.bool, device=self.keys.device)
+        return Block(self.queries, self.keys, band.tril_().triu_(1 - window)[None, None])
+
 
 @dataclass(frozen=True)
 class BlockPlan:
@@ -48,7 +62,7 @@ class BlockPlan:
 
     blocks: list[Block]
     results: Tensor  # (tokens,): each token's index among all the blocks' queries
-    longest: int
+    _windowed: dict[int, list[Block]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, blocks: Sequence[tuple[Block, np.ndarray]], num_tokens: int, device: torch.device) -> "BlockPlan":
@@ -63,7 +77,7 @@ class BlockPlan:
             )
             for b, _ in blocks
         ]
-        return cls(moved, torch.from_numpy(results).to(device), max(block.keys.shape[1] for block in moved))
+        return cls(moved, torch.from_numpy(results).to(device))
 
     @classmethod
     def separate(cls, lengths: Sequence[int], device: torch.device) -> "BlockPlan":
@@ -75,18 +89,27 @@ class BlockPlan:
             blocks.append((Block(index, index, None if real.all() else torch.from_numpy(real)[:, None, None]), real))
         return cls.of(blocks, sum(lengths), device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.window and layer.window not in self._windowed:
+            self._windowed[layer.window] = [block.within(layer.window) for block in self.blocks]
         outputs = []
-        for block in self.blocks:
+        for block in self._windowed[layer.window] if layer.window else self.blocks:
             q, k, v = gather(query, block.queries), gather(key, block.keys), gather(value, block.keys)
             visible = None if block.visible is None else block.visible.to(q.device)
             if q.is_cuda and k.shape[1] != q.shape[1] and (visible is not None or q.dtype == torch.float32):
                 # The GPU kernel for masks and for float32 does not take grouped heads.
                 k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-            output = sdpa(q, k, v, visible, dropout, block.causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
+            grouped = k.shape[1] != q.shape[1]
+            output = sdpa(q, k, v, visible, layer.dropout, block.causal, scale=layer.scale, enable_gqa=grouped)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return joined.index_select(0, self.results.to(joined.device))
+
+
+def last_visible(visible: Tensor, window: int) -> Tensor:
+    """Of the keys that each query sees, which stand in the order of their positions, the last `window`."""
+    seen = visible.cumsum(-1, dtype=torch.int32)
+    return visible & (seen > seen[..., -1:] - window)
 
 
 def sdpa(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -119,20 +142,30 @@ def similar_lengths(lengths: Sequence[int]) -> list[list[int]]:
     return buckets
 
 
+def plan_obstacle(decoder: Any) -> str | None:
+    """Why a plan cannot run this decoder, as far as its parts tell. None if nothing is in the way."""
+    if not (layers := getattr(decoder, "layers", None)):
+        return f"its decoder, {type(decoder).__name__}, is not a stack of attention layers"
+    kinds = set(getattr(decoder.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds or not all(hasattr(layer, "self_attn") for layer in layers):
+        return f"its decoder has layers that are not plain attention ({min(kinds, default=type(layers[0]).__name__)})"
+    return None
+
+
 def accept_plans(layers: Iterable[nn.Module]) -> None:
     """Let these transformer layers take `plan=`.
 
     The switch is a hook on each attention module, so it is made again when activation checkpointing replays a layer.
     """
     for index, layer in enumerate(layers):
-        attention: Any = getattr(layer, "self_attn", None)
-        if attention is None:
-            raise ValueError(f"{type(layer).__name__} has no `self_attn`. Only plain attention layers are supported.")
+        attention: Any = layer.self_attn
         if hasattr(attention, "planned_config"):
             return
         attention.stock_config, attention.planned_config = attention.config, copy.deepcopy(attention.config)
         attention.planned_config._attn_implementation = _NAME
-        attention.planned_layer = index
+        kinds = getattr(attention.config, "layer_types", None)
+        sliding = kinds and kinds[index] == "sliding_attention"  # some decoders put the window in their mask alone
+        attention.planned_layer, attention.planned_window = index, attention.config.sliding_window if sliding else None
         attention.register_forward_pre_hook(_switch_to_plan, with_kwargs=True)
         attention.register_forward_hook(_switch_back, always_call=True)
 
@@ -160,12 +193,10 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None:
         raise ValueError(f"{type(module).__name__} caps its scores or has attention sinks, which are not supported.")
-    window = kwargs.get("sliding_window")
-    if window and plan.longest > window:
-        raise ValueError(f"A sequence of {plan.longest} tokens is past the model's sliding window of {window}.")
     # Under autocast the rotary embedding leaves queries and keys in float32.
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    return plan.attend(module.planned_layer, query, key, value, scaling, dropout)[None], None
+    layer = Layer(module.planned_layer, scaling, dropout, kwargs.get("sliding_window") or module.planned_window)
+    return plan.attend(layer, query, key, value)[None], None
 
 
 AttentionInterface.register(_NAME, _attend)

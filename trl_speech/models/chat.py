@@ -57,15 +57,37 @@ class Chat:
 
     def prompt_text(self, prompt: SpeechPrompt) -> str:
         """The prompt as the stock processor takes it, with nothing quoted."""
+        return self._controls.unquote(self.quoted_text(prompt))
+
+    def quoted_text(self, prompt: SpeechPrompt) -> str:
+        """The prompt as `tokenize` takes it."""
         if not prompt.templated or self._is_plain(prompt.messages):
             return reply_text(prompt.messages) or ""
-        return self._controls.unquote(self._render(prompt.messages, add_generation_prompt=True))
+        return self._render(prompt.messages, add_generation_prompt=True)
+
+    def tokenize(self, quoted_text: str) -> list[int]:
+        return self._controls.tokenize(quoted_text)
+
+    def through_processor(self, prompt: SpeechPrompt, process: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+        """The stock processor's inputs for the prompt, in which a user's control tokens are still text."""
+        text = self.quoted_text(prompt)
+        inputs = process(text)
+        if text == self._controls.unquote(text):
+            return inputs
+        ids = inputs["input_ids"]
+        spelled = self.tokenize(self.tokenizer.decode(ids[0], clean_up_tokenization_spaces=False))
+        others = {name: value for name, value in inputs.items() if not is_per_token(name)}
+        return {**others, "input_ids": ids.new_tensor([spelled])}
+
+    def said(self, reply: str) -> str:
+        """What a decoded reply says, without any framing of the model's own. Rewards and scores read this."""
+        return reply
 
     def reply_ids(self, prompt: SpeechPrompt, reply: str) -> list[int]:
         """The tokens that follow the prompt when the model gives `reply` and ends its turn."""
         if prompt.templated and not self._is_plain(prompt.messages):
             opening = self._render(prompt.messages, add_generation_prompt=True)
-            whole = self._render([*prompt.messages, _said("assistant", reply)])
+            whole = self._render([*prompt.messages, _message("assistant", reply)])
             text = self._controls.quote(reply)
             if opened_reasoning(opening) and text.lstrip().startswith("<think>"):
                 text = text.lstrip().removeprefix("<think>").lstrip("\n")
@@ -90,7 +112,7 @@ class Chat:
     @cached_property
     def _turn_ending(self) -> str:
         """What the template writes after a reply. Nothing, if it leaves that to the next turn or writes no replies."""
-        written = self._try([self._question(), self._turn(_said("assistant", _STAND_IN))])
+        written = self._try([self._question(), self._turn(_message("assistant", _STAND_IN))])
         return written.rpartition(_STAND_IN)[2] if _STAND_IN in written else ""
 
     def _is_plain(self, messages: list[Message]) -> bool:
@@ -140,18 +162,18 @@ class Chat:
     def _reads_parts(self, role: str) -> bool:
         """Whether the template writes this role's text when it is given as parts, or a user's clip."""
         if role == "user":
-            written = self._try([{"role": role, "content": [_AUDIO, *_said(role, _STAND_IN)["content"]]}])
+            written = self._try([{"role": role, "content": [_AUDIO, *_message(role, _STAND_IN)["content"]]}])
             return _STAND_IN in written or self._placeholder in written
         for content in ([_AUDIO], "a question"):
             question = {"role": "user", "content": content}
-            turns = [_said(role, _STAND_IN), question] if role == "system" else [question, _said(role, _STAND_IN)]
+            turns = [_message(role, _STAND_IN), question] if role == "system" else [question, _message(role, _STAND_IN)]
             if _STAND_IN in self._try(turns):
                 return True
         return False
 
     def _samples(self) -> str:
         """Conversations with every role, since a template may build a role's token from its name."""
-        system, reply, tool = (self._turn(_said(role, _STAND_IN)) for role in ("system", "assistant", "tool"))
+        system, reply, tool = (self._turn(_message(role, _STAND_IN)) for role in ("system", "assistant", "tool"))
         question = self._question()
         conversations = ([question], [system, question], [question, reply, question], [question, reply, tool])
         return "".join(self._try(turns, add_generation_prompt=True) for turns in conversations)
@@ -168,5 +190,10 @@ class Chat:
             return ""
 
 
-def _said(role: str, text: str) -> Message:
+def is_per_token(name: str) -> bool:
+    """Whether a processor's output of this name has an entry for each token."""
+    return name in ("input_ids", "attention_mask") or name.endswith("token_type_ids")
+
+
+def _message(role: str, text: str) -> Message:
     return {"role": role, "content": [{"type": "text", "text": text}]}

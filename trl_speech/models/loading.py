@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import MODEL_MAPPING, AutoConfig, BitsAndBytesConfig, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.distributed.fsdp import is_fsdp_enabled
@@ -19,8 +18,11 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import cached_file, find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
-from .family import Family, family_of
+from .attention import plan_obstacle
+from .family import Family, backbone_of
 from .fingerprint import FINGERPRINT_FILE, changed_weight, fingerprint, read_fingerprint
+from .registry import family_of, find_family
+from .shipped import load_shipped_adapter
 
 FULL_CHECKPOINT = "full_checkpoint"
 """The entry of an Omni thinker's config that names the checkpoint it came from, where export finds the talker."""
@@ -31,15 +33,22 @@ def load_model(path: str | os.PathLike[str], *, trainable: bool = False, **kwarg
     """A checkpoint, or an adapter on its base model. `kwargs` go to `from_pretrained`."""
     path = _absolute(path)
     hub = hub_options(kwargs)
-    if find_adapter_config_file(path, **hub) is None:
+    if not is_adapter(path, **hub):
         stored = AutoConfig.from_pretrained(path, **hub)
+        family = family_of(stored)
         # Import the decoder's class now. ZeRO-3's loader breaks, for the next model, a class first imported within it.
         MODEL_MAPPING.get(type(stored.get_text_config()), None)
         if isinstance(kwargs.get("quantization_config"), BitsAndBytesConfig):
-            kwargs["quantization_config"] = _decoder_only(kwargs["quantization_config"])
-        model, report = create_model_from_path(path, architecture_of(stored), output_loading_info=True, **kwargs)
+            kwargs["quantization_config"] = _decoder_only(kwargs["quantization_config"], family)
+        try:
+            model, report = create_model_from_path(path, family.model_class(stored), output_loading_info=True, **kwargs)
+        except SafetensorError as error:
+            raise ValueError(
+                f"The weights in {path} cannot be read ({error}). Download them again, or run `git lfs pull`."
+            ) from error
         if lacking := sorted(report["missing_keys"]):
             raise ValueError(f"{path} lacks {len(lacking)} of the model's weights, such as {lacking[0]}.")
+        load_shipped_adapter(model, family, path, hub)
         if is_deepspeed_zero3_enabled():
             # Saving would undo every renaming that ZeRO-3's loader knows, used or not, and write keys that never load.
             model._weight_conversions = []
@@ -73,6 +82,17 @@ def load_model(path: str | os.PathLike[str], *, trainable: bool = False, **kwarg
             "It was saved from another model or layout."
         )
     return model
+
+
+def is_adapter(path: str, **hub: Any) -> bool:
+    """Whether this is an adapter, and not a whole model, which may ship a speech LoRA beside its weights."""
+    if find_adapter_config_file(path, **hub) is None:
+        return False
+    if not cached_file(path, "config.json", _raise_exceptions_for_missing_entries=False, **hub):
+        return True
+    config = AutoConfig.from_pretrained(path, **hub)
+    family = find_family(config)
+    return not (family and family.shipped_adapter == "" and getattr(config, "has_lora_adapter", False))
 
 
 def hub_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -143,11 +163,9 @@ def load_family(
         tokenizer, processor = processor, family.load_processor(path, **hub)
         if tokenizer is not None:
             processor.tokenizer = tokenizer
-    return family(model.config, processor, template_kwargs)
-
-
-def architecture_of(config: Any) -> Any:
-    return getattr(transformers, family_of(config).architecture)
+    made = family.for_model(base_of(model), processor, template_kwargs)
+    made.slow_path = plan_obstacle(made.decoder(backbone_of(base_of(model))))
+    return made
 
 
 def base_of(model: Any) -> Any:
@@ -190,10 +208,10 @@ def _has_processor(path: str, **hub: Any) -> bool:
     return any(cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub) for name in names)
 
 
-def _decoder_only(quantization: Any) -> Any:
+def _decoder_only(quantization: Any, family: type[Family]) -> Any:
     """The encoder and projector are small and may train, and the head's weight is read directly: none is quantised."""
     quantization = copy.deepcopy(quantization)
-    whole = ["model.audio_tower", "model.multi_modal_projector", "lm_head"]
+    whole = [*(f"model.{part}" for part in (*family.encoders, *family.projector)), "lm_head"]
     quantization.llm_int8_skip_modules = [*(quantization.llm_int8_skip_modules or []), *whole]
     return quantization
 

@@ -9,16 +9,22 @@ from torch import nn
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """No gradients and no dropout. Each submodule gets its own mode back."""
-    training = [part for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
+    """No gradients and no dropout."""
+    with without_dropout(module), torch.no_grad():
+        yield
+
+
+@contextmanager
+def without_dropout(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode. Each submodule gets its own mode back."""
+    training = [vars(part) for part in module.modules() if part.training]
+    for attributes in training:
+        attributes["training"] = False
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
-        for part in training:
-            part.training = True
+        for attributes in training:
+            attributes["training"] = True
 
 
 @contextmanager

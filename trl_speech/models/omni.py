@@ -54,7 +54,7 @@ class _Thinker(Family):
 class Qwen25Omni(_Thinker):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_omni", "qwen2_5_omni_thinker")
     architecture = "Qwen2_5OmniThinkerForConditionalGeneration"
-    projector: ClassVar[tuple[str, ...]] = ("audio_tower.proj",)
+    projector = ("audio_tower.proj",)
     chat_class = _Qwen25OmniChat
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -84,7 +84,7 @@ class Qwen25Omni(_Thinker):
 class Qwen3Omni(_Thinker):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
     architecture = "Qwen3OmniMoeThinkerForConditionalGeneration"
-    projector: ClassVar[tuple[str, ...]] = ("audio_tower.proj1", "audio_tower.proj2")
+    projector = ("audio_tower.proj1", "audio_tower.proj2")
     max_seconds = 2400.0  # nothing cuts a clip: this is the length that the model's report gives
     min_samples = 201
 

@@ -1,7 +1,5 @@
 """Which of a speech model's weights train, and how to get back the ones that training began with."""
 
-import copy
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +10,9 @@ from peft.utils.other import set_additional_trainable_modules
 from torch import nn
 
 from . import adapters
-from .family import Family
+from .family import Family, backbone_of
 from .loading import base_of
+from .targets import scoped_peft_config
 
 
 @dataclass(eq=False)
@@ -37,6 +36,10 @@ class Tuning:
 
     def __init__(self, model: Any, family: Family, peft_config: Any, encoder: bool, projector: bool) -> None:
         self.family, self.encoder, self.projector = family, encoder, projector
+        if encoder and not (family.encoder_trains and family.encoders):
+            raise ValueError("This model has no audio encoder that can train. Leave out `train_audio_encoder`.")
+        if projector and not family.projector:
+            raise ValueError("No projector was found in this model. Leave out `train_projector`.")
         self.peft_config = None
         self.adapted = peft_config is not None or isinstance(model, PeftModel)
         self._keeps_reference = False
@@ -52,7 +55,7 @@ class Tuning:
                 _add_projector(model, family)
         elif peft_config is not None:
             self.projector |= bool(set(family.projector) & set(peft_config.modules_to_save or []))
-            self.peft_config = _scoped_peft_config(peft_config, model, family, encoder, self.projector)
+            self.peft_config = scoped_peft_config(peft_config, model, family, encoder, self.projector)
         elif earlier.adapted:
             if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
                 raise ValueError(
@@ -66,13 +69,14 @@ class Tuning:
 
     def apply(self, model: Any) -> None:
         """Unfreeze the parts that train and freeze the others. Layers that the user froze within a part stay so."""
-        backbone = base_of(model).model
+        backbone = backbone_of(base_of(model))
         parameters = dict(backbone.named_parameters())
         # Whisper's position table is a fixed sinusoid, but comes out of `from_pretrained` trainable.
         encoder = {k: v for k, v in self.family.encoder_parameters(backbone).items() if "embed_positions" not in k}
         in_projector = tuple(f"{name}." for name in self.family.projector)
         projector = {k: v for k, v in parameters.items() if k.startswith(in_projector)}
-        free = {name for name in parameters if name.startswith("language_model.")}
+        in_decoder = tuple(f"{name}." for name in self.family.decoder_parts)
+        free = {name for name in parameters if name.startswith(in_decoder)}
         for wanted, part in ((self.encoder, encoder), (self.projector, projector)):
             if wanted:
                 free |= set(part)
@@ -87,6 +91,9 @@ class Tuning:
             )
         if not _any_trains(dict(model.named_parameters())):
             raise ValueError("No parameter of the model can train. Unfreeze some, or give a `peft_config`.")
+        for norm in backbone.modules() if not hasattr(base_of(model), "tuning_mark") else ():
+            if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
+                norm.register_forward_pre_hook(_keep_statistics)
         base_of(model).tuning_mark = self._mark
 
     def reapply(self, model: Any) -> None:
@@ -118,6 +125,11 @@ class Tuning:
             self._mark.has_reference = True
 
 
+def _keep_statistics(norm: nn.Module, args: Any) -> None:
+    """A batch norm that learnt its statistics would change the reference too, and no adapter would save them."""
+    norm.training = False
+
+
 def _any_trains(parameters: dict[str, nn.Parameter]) -> bool:
     return any(parameter.requires_grad for parameter in parameters.values())
 
@@ -138,35 +150,6 @@ def _check_continues(saved: Any, wanted: Any) -> None:
         )
 
 
-def _scoped_peft_config(config: Any, model: Any, family: Family, encoder: bool, projector: bool) -> Any:
-    """A copy of `config` that adapts the language model, and the audio encoder only if `encoder`.
-
-    With `projector`, the projector trains in full and is saved with the adapter.
-    """
-    if config.is_prompt_learning or not hasattr(config, "exclude_modules"):
-        raise ValueError(f"`peft_config` of type {config.peft_type} cannot be used with audio. Use `LoraConfig`.")
-    config = copy.deepcopy(config)
-    scopes = {"language_model": model.model.language_model.layers}
-    if encoder:
-        scopes["audio_tower"] = model.model.audio_tower.layers
-    if config.target_modules is None and not getattr(config, "target_parameters", None):
-        config.target_modules = {"q_proj", "v_proj"}  # PEFT's default for these decoders on their own
-    if config.target_modules in ("all-linear", {"all-linear"}):
-        linear = {
-            n.rpartition(".")[2] for s in scopes.values() for n, m in s.named_modules() if isinstance(m, nn.Linear)
-        }
-        config.target_modules = rf".*({'|'.join(scopes)})\.layers\..*\.({'|'.join(sorted(linear))})"
-
-    others = [name for name, _ in model.model.named_children() if name not in scopes]
-    excluded = [rf"(.*\.)?{re.escape(name)}(\..*)?" for name in dict.fromkeys([*others, *family.projector])]
-    own = config.exclude_modules or []
-    excluded += [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in own]
-    config.exclude_modules = "|".join(f"(?:{pattern})" for pattern in excluded)
-    if projector:
-        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), *family.projector]))
-    return config
-
-
 def _add_projector(model: Any, family: Family) -> None:
     """Make the projector part of an adapter that was made without it."""
     config = model.active_peft_config
@@ -177,18 +160,20 @@ def _add_projector(model: Any, family: Family) -> None:
 
 def encoder_is_fixed(model: Any, family: Family) -> bool:
     """Whether the encoder gives the same output throughout training, with any adapter on or off."""
-    backbone = base_of(model).model
+    backbone = backbone_of(base_of(model))
     projector = {part for module in family.projector_modules(backbone) for part in module.modules()}
     adapted = any(
         isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and module not in projector
-        for module in backbone.audio_tower.modules()
+        for encoder in family.encoder_modules(backbone)
+        for module in encoder.modules()
     )
     return not adapted and not any(p.requires_grad for p in family.encoder_parameters(backbone).values())
 
 
-def has_dropout(model: Any, encoder: bool) -> bool:
+def has_dropout(model: Any, family: Family, encoder: bool) -> bool:
     """Whether a forward in training mode is random. The audio encoder's settings count only if `encoder`."""
-    backbone = base_of(model).model
-    parts = [backbone.language_model, backbone.audio_tower] if encoder else [backbone.language_model]
-    rates = [rate for part in parts for name, rate in part.config.to_dict().items() if name.endswith("dropout")]
+    backbone = backbone_of(base_of(model))
+    parts = [family.decoder(backbone), *(family.encoder_modules(backbone) if encoder else ())]
+    settings = (vars(part.config) for part in parts if hasattr(part, "config"))
+    rates = [rate for named in settings for name, rate in named.items() if name.endswith(("dropout", "layerdrop"))]
     return any(rates) or any(isinstance(module, nn.Dropout) and module.p for module in model.modules())

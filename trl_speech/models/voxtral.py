@@ -3,8 +3,8 @@
 import base64
 import io
 import json
-from collections.abc import Sequence
-from itertools import groupby, pairwise
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise, repeat
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,10 +13,16 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..data.rows import SpeechPrompt
+from ..data.rows import Message, SpeechPrompt
 from ..extras import require
 from .chat import Chat
 from .family import Family, Features
+
+
+def _audio_part(samples: np.ndarray, sampling_rate: int) -> dict[str, str]:
+    wav = io.BytesIO()
+    soundfile.write(wav, samples, sampling_rate, format="WAV", subtype="FLOAT")
+    return {"type": "audio", "base64": base64.b64encode(wav.getvalue()).decode()}
 
 
 class MistralChat(Chat):
@@ -30,9 +36,7 @@ class MistralChat(Chat):
         self.placeholder_id = placeholder_id
         self._refusal = require("mistral_common.exceptions", "voxtral").MistralCommonException
         # mistral-common wants a recording for each audio part. This one stands in for them all.
-        wav = io.BytesIO()
-        soundfile.write(wav, np.zeros(160), processor.feature_extractor.sampling_rate, format="WAV")
-        self._audio_part = {"type": "audio", "base64": base64.b64encode(wav.getvalue()).decode()}
+        self._audio_part = _audio_part(np.zeros(160), processor.feature_extractor.sampling_rate)
 
     def reply_ids(self, prompt: SpeechPrompt, reply: str) -> list[int]:
         # mistral-common drops the spaces that end a finished turn.
@@ -42,23 +46,27 @@ class MistralChat(Chat):
     def end_of_turn_ids(self) -> list[int]:
         return [self.tokenizer.eos_token_id]
 
+    def turns(self, messages: list[Message], audio_parts: Iterator[dict[str, str]]) -> list[Message]:
+        return [{**message, "content": _content(message["content"], audio_parts)} for message in messages]
+
     def _render_ids(self, messages_json: str) -> list[int]:
-        turns = [{**message, "content": self._content(message["content"])} for message in json.loads(messages_json)]
+        turns = self.turns(json.loads(messages_json), repeat(self._audio_part))
         try:
             ids = self.tokenizer.apply_chat_template(turns, return_dict=False)
         except self._refusal as error:
             raise ValueError(f"Voxtral's tokenizer refuses these messages: {error}") from error
         return [token for before, token in pairwise([-1, *ids]) if not before == token == self.placeholder_id]
 
-    def _content(self, parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-        """Adjacent texts as one, since mistral-common would put a blank line between them."""
-        content: list[dict[str, Any]] = []
-        for kind, run in groupby(parts, lambda part: part["type"]):
-            if kind == "text":
-                content.append({"type": "text", "text": "".join(part["text"] for part in run)})
-            else:
-                content += [self._audio_part for _ in run]
-        return content if self._audio_part in content else "".join(part["text"] for part in content)
+
+def _content(parts: list[dict[str, Any]], audio_parts: Iterator[dict[str, str]]) -> str | list[dict[str, Any]]:
+    """Adjacent texts as one, since mistral-common would put a blank line between them."""
+    content: list[dict[str, Any]] = []
+    for kind, run in groupby(parts, lambda part: part["type"]):
+        if kind == "text":
+            content.append({"type": "text", "text": "".join(part["text"] for part in run)})
+        else:
+            content += [next(audio_parts) for _ in run]
+    return "".join(part["text"] for part in content) if all("text" in part for part in content) else content
 
 
 class Voxtral(Family):
@@ -67,6 +75,7 @@ class Voxtral(Family):
     max_seconds = 2400.0  # nothing cuts a clip: this is the length that the model's report gives
     min_samples = 160
     chat_class = MistralChat
+    chat: MistralChat
 
     @classmethod
     def load_processor(cls, path: str, **kwargs: Any) -> Any:
@@ -82,6 +91,12 @@ class Voxtral(Family):
             "`use_vllm` cannot be used with Voxtral: vLLM loads it under Mistral's own weight names, and TRL sends "
             "those of transformers. Set `use_vllm=False`."
         )
+
+    def stock_inputs(self, prompt: SpeechPrompt, clips: Sequence[np.ndarray]) -> dict[str, Any]:
+        """The processor takes audio only as files within the messages."""
+        turns = self.chat.turns(prompt.messages, (_audio_part(clip, self.sampling_rate) for clip in clips))
+        with torch.autocast("cpu", enabled=False):
+            return dict(self.processor.apply_chat_template(turns))
 
     def num_tokens(self, num_samples: int) -> int:
         return -(-num_samples // self.extractor.n_samples) * self._window_tokens

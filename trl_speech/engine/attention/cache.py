@@ -9,7 +9,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...models.attention import sdpa
+from ...models.attention import Layer, last_visible, sdpa
+
+
+class StepMasks:
+    """A pass's additive (rows, 1, queries, slots) mask, in each form that a layer needs.
+
+    Query heads that share a key head become extra queries of that head, so the mask repeats each query `groups` times.
+    """
+
+    def __init__(self, mask: Tensor, groups: int, longest: float) -> None:
+        self._mask, self._groups, self._longest = mask, groups, longest
+        self._forms: dict[tuple[int, int | None], Tensor] = {(groups, None): mask}
+
+    def of(self, groups: int, window: int | None) -> Tensor:
+        form = groups, window if window and window < self._longest else None
+        if form not in self._forms:
+            mask = self._mask[:, :, :: self._groups]
+            if form[1]:
+                mask = mask.where(last_visible(mask == 0, form[1]), -torch.inf)
+            self._forms[form] = mask[:, :, :, None].expand(-1, -1, -1, groups, -1).flatten(2, 3)
+        return self._forms[form]
 
 
 class Cache:
@@ -26,7 +46,6 @@ class Cache:
         self.fixed_length = False
         self.used = self.longest = in_prompt.shape[1]
         device, self._groups = in_prompt.device, heads // layers[0].shape[2]
-        # Query heads that share a key head become extra queries of that head.
         self._mask = layers[0].new_zeros(len(in_prompt), 1, width * self._groups, self.used, device=device)
         self._mask.masked_fill_(~in_prompt[:, None, None], -torch.inf)
         own = torch.eye(width, device=device).repeat_interleave(self._groups, 0)
@@ -59,9 +78,13 @@ class Cache:
         self._slots += self.width
         self.used += self.width
         self.longest += 1
+        if self.fixed_length:
+            self._masks = StepMasks(self._mask, self._groups, self._mask.shape[-1])
+        else:
+            self._masks = StepMasks(self._mask[..., : self.used], self._groups, self.longest)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-        stored, device = self.layers[layer], query.device
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stored, device = self.layers[layer.number], query.device
         heads, size = key.shape[1:]
         seats = None if len(query) == self.rows * self.width else self.seats.to(device)
 
@@ -77,6 +100,7 @@ class Cache:
             stored[0, :, :, length - self.width : length] = on_grid(key)
             stored[1, :, :, length - self.width : length] = on_grid(value)
         keys, values = stored[:, :, :, :length]
-        output = sdpa(on_grid(query), keys, values, self._mask[..., :length].to(device), scale=scale)
+        mask = self._masks.of(query.shape[1] // heads, layer.window)
+        output = sdpa(on_grid(query), keys, values, mask.to(device), scale=layer.scale)
         output = output.unflatten(2, (self.width, -1)).transpose(1, 2).reshape(self.rows * self.width, -1, size)
         return output if seats is None else output.index_select(0, seats)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...models.attention import BlockPlan
+from ...models.attention import BlockPlan, Layer
 from ..network import Network
 from ..prompts import Prompt
 from .layout import Layout
@@ -37,24 +37,24 @@ class Prefill:
             return self.hidden
         plan = _Continuation(self.layers, layout.plan(network.device, prompts=False))
         ids, positions = network.tensor(layout.ids[done:]), network.tensor(layout.positions[done:])
-        return torch.cat([self.hidden, network.decode(network.embed(ids), positions, plan).last_hidden_state[0]])
+        return torch.cat([self.hidden, network.decode(ids, positions, plan).last_hidden_state[0]])
 
 
 class _Recorder:
     def __init__(self, plan: BlockPlan) -> None:
-        self.plan, self.longest = plan, plan.longest
+        self.plan = plan
         self.layers: list[tuple[Tensor, Tensor, Tensor]] | None = []
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.layers is not None:
             self.layers.append((query if torch.is_grad_enabled() else query.new_empty(0), key, value))
-        return self.plan.attend(layer, query, key, value, scale, dropout)
+        return self.plan.attend(layer, query, key, value)
 
 
 class _Continuation:
     def __init__(self, layers: list[tuple[Tensor, Tensor, Tensor]], plan: BlockPlan) -> None:
-        self.layers, self.plan, self.longest = layers, plan, plan.longest
+        self.layers, self.plan = layers, plan
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-        q, k, v = (torch.cat(pair) for pair in zip(self.layers[layer], (query, key, value), strict=True))
-        return self.plan.attend(layer, q, k, v, scale, dropout)[-len(query) :].clone()
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        q, k, v = (torch.cat(pair) for pair in zip(self.layers[layer.number], (query, key, value), strict=True))
+        return self.plan.attend(layer, q, k, v)[-len(query) :].clone()

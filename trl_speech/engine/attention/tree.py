@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.attention import sdpa
+from ...models.attention import Layer, sdpa
+from .cache import StepMasks
 
 _MIN_ROOM = 64
 
@@ -33,7 +34,6 @@ class TreeCache:
     def __init__(self, layers: list[tuple[Tensor, Tensor]], heads: int) -> None:
         self._layers, self._groups = layers, heads // layers[0][0].shape[1]
         self._used, self._capacity = np.zeros(0, int), 0
-        self.longest = 0
 
     def extend(self, paths: Sequence[Path], counts: Sequence[int]) -> list[Path]:
         """Add `counts` slots to the paths, for the next pass's tokens in order. All other paths are given up."""
@@ -56,10 +56,10 @@ class TreeCache:
         keys, (rows, within) = self._layers[0][0], np.divmod(seats, width)
         self._seats = torch.tensor(seats, device=keys.device)
         self._new = torch.from_numpy(rows * self._capacity + self._used[rows] + within).to(keys.device)
-        # Query heads that share a key head become extra queries of that head.
         hidden = torch.from_numpy(~visible).to(keys.device).repeat_interleave(self._groups, 1)[:, None]
-        self._mask = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        self._used, self.longest = self._used + added, max(len(path.slots) for path in extended)
+        mask = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        self._masks = StepMasks(mask, self._groups, max(len(path.slots) for path in extended))
+        self._used = self._used + added
         return extended
 
     def _repack(self, paths: Sequence[Path], room: int) -> list[Path]:
@@ -80,15 +80,17 @@ class TreeCache:
         moved = {row: number for number, row in enumerate(kept)}
         return [Path(moved[row], moved[row] * self._capacity + kept[row].searchsorted(slots)) for row, slots in paths]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-        mask, seats, new = (tensor.to(query.device) for tensor in (self._mask, self._seats, self._new))
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        heads, size = key.shape[1:]
+        mask = self._masks.of(groups := query.shape[1] // heads, layer.window)
+        mask, seats, new = (tensor.to(query.device) for tensor in (mask, self._seats, self._new))
         rows, _, queries, length = mask.shape
-        width, (heads, size) = queries // self._groups, key.shape[1:]
+        width = queries // groups
         keys, values = (
             stored.index_copy_(0, new, tokens).view(rows, -1, heads, size)[:, :length].transpose(1, 2)
-            for stored, tokens in zip(self._layers[layer], (key, value), strict=True)
+            for stored, tokens in zip(self._layers[layer.number], (key, value), strict=True)
         )
         grid = query.new_zeros(rows * width, *query.shape[1:]).index_copy_(0, seats, query)
         grid = grid.view(rows, width, heads, -1, size).transpose(1, 2).flatten(2, 3)
-        output = sdpa(grid, keys, values, mask, scale=scale).unflatten(2, (width, -1)).transpose(1, 2)
+        output = sdpa(grid, keys, values, mask, scale=layer.scale).unflatten(2, (width, -1)).transpose(1, 2)
         return output.reshape(rows * width, -1, size).index_select(0, seats)

@@ -6,7 +6,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ...models import Generic
 from ..network import Network
+
+# Another model's forward may copy from the host, which a graph cannot record.
+_PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def can_capture(network: Network) -> bool:
@@ -17,6 +21,7 @@ def can_capture(network: Network) -> bool:
     return (
         network.device.type == "cuda"
         and not network.lockstep
+        and (config.model_type in _PLAIN_DECODERS or not isinstance(network.family, Generic))
         and not hasattr(config, "num_experts_per_tok")  # the experts that run depend on the tokens
         and not getattr(model, "is_quantized", False)
         and rope not in ("dynamic", "longrope")

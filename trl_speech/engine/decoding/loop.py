@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from ..attention.cache import Cache
 from ..attention.prefill import Prefill
 from ..network import Network
 from ..prompts import Prompt
+from ..stock import stock_sample
 from .drafts import Drafter
 from .graphs import Replayed, can_capture
 from .linears import decoding_linears
@@ -38,13 +38,16 @@ def sample(
     `drafters` save passes and leave the distribution as it is.
     """
     with evaluating(network.model):
+        if network.family.slow_path:
+            return stock_sample(network, prompts, sampling)
         rollout: TreeRollout | _Rollout
         if _as_tree(network, sampling) and (drafters or len(set(prompts)) < len(prompts)):
             rollout = TreeRollout(network, prompts, sampling, prefill, drafters or {})
         else:
             rollout = _Rollout(network, prompts, sampling, prefill)
         # Sharded weights are there only within their own module's forward.
-        with nullcontext() if network.lockstep else decoding_linears(network.decoder, rollout.head):
+        head = network.model.get_output_embeddings()
+        with nullcontext() if network.lockstep else decoding_linears(network.decoder, head):
             return rollout.run()
 
 
@@ -60,8 +63,7 @@ class _Rollout:
         self, network: Network, prompts: Sequence[Prompt], sampling: SamplingParams, given: Prefill | None
     ) -> None:
         self.network, self.limit = network, sampling.max_new_tokens
-        self.head: Any = network.model.get_output_embeddings()
-        self.sampler = Sampler(sampling, network.family.media_token_ids(), network.device)
+        self.sampler = Sampler(sampling, network.banned_ids(), network.device)
         self.graphed = can_capture(network) and self.limit > 2 * _STEPS_BETWEEN_CHECKS
 
         prefill = given or Prefill(network, prompts)
@@ -71,7 +73,7 @@ class _Rollout:
         order = np.argsort(seats)
         seated = [prompts[i] for i in order]
         index, in_prompt = padded([layout.paths[prompt] for prompt in rows])
-        self.logits = self._logits(prefill.hidden[[layout.paths[prompt][-1] for prompt in seated]])
+        self.logits = network.logits(prefill.hidden[[layout.paths[prompt][-1] for prompt in seated]])
         layers, recorded = [], list(prefill.layers) if given else prefill.layers
         while recorded:  # one layer at a time, so that the prompts are not held twice
             layers.append(torch.stack([gather(tokens, index) for tokens in recorded.pop(0)[1:]]))
@@ -118,10 +120,7 @@ class _Rollout:
         return self.replies
 
     def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self._logits(self.network.decode(self.network.embed(tokens), positions, self.cache).last_hidden_state[0])
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden).to(self.network.device)
+        return self.network.logits(self.network.decode(tokens, positions, self.cache).last_hidden_state[0])
 
     def _retire(self, leaving: Tensor, keep_one: bool = False) -> None:
         """Record these samples and take them out of the batch. A process in lockstep goes on with one."""

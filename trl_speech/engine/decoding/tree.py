@@ -54,8 +54,7 @@ class TreeRollout:
     ) -> None:
         self.network, self.limit, self.longest_draft = network, sampling.max_new_tokens, sampling.longest_draft
         self.drafters = drafters if self.longest_draft else {}
-        self.head: Any = network.model.get_output_embeddings()
-        self.sampler = Sampler(sampling, network.family.media_token_ids(), network.device)
+        self.sampler = Sampler(sampling, network.banned_ids(), network.device)
         self.stops = set(self.sampler.stop_ids.tolist())
         self.uniforms = torch.rand(len(prompts), self.limit, dtype=torch.float64, device=network.device)
         self.replies: list[list[int]] = [[] for _ in prompts]
@@ -72,7 +71,7 @@ class TreeRollout:
     def run(self) -> list[list[int]]:
         branches, states = self.roots, self.first_states
         self._guess(branches)
-        while branches := self._draw(branches, self.head(states).to(self.network.device)):
+        while branches := self._draw(branches, self.network.logits(states)):
             self._guess(branches)
             states = self._decode(branches)
         return self.replies
@@ -96,7 +95,7 @@ class TreeRollout:
         for branch, path in zip(branches, paths, strict=True):
             branch.path = path
         ids, places = self.network.tensor(np.array([tokens, positions]))
-        return self.network.decode(self.network.embed(ids), places, self.cache).last_hidden_state[0]
+        return self.network.decode(ids, places, self.cache).last_hidden_state[0]
 
     def _draw(self, branches: list[_Branch], logits: Tensor) -> list[_Branch]:
         """Draw tokens for as long as `logits` has their distributions. Return the branches that need another pass."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
+from ...models.head import Head
 from .log_probs import ForwardPass
 
 # On a CPU, temporaries are reused only while they are small. TRL's kernel makes dozens of (tokens, 32768).
@@ -18,16 +19,16 @@ class Predictions:
     It is no dataclass, so that the wrappers which search a forward's output for tensors leave these alone.
     """
 
-    def __init__(self, states: Tensor, weight: Tensor) -> None:
-        self._factors = states, weight
+    def __init__(self, states: Tensor, head: Head) -> None:
+        self._factors = states, head
 
     @classmethod
     def of(cls, forward: ForwardPass, copy_head: bool = False) -> "Predictions":
         """Set `copy_head` under FSDP, which frees the head's whole weight when the forward ends."""
         found = []
 
-        def keep(states: Tensor, weight: Tensor) -> Tensor:
-            found.append(cls(states, weight.clone() if copy_head else weight))
+        def keep(states: Tensor, head: Head) -> Tensor:
+            found.append(cls(states, head.copy() if copy_head else head))
             return states
 
         forward.network.at_head(keep, forward.states())
@@ -36,51 +37,55 @@ class Predictions:
     def divergence_of(self, student: ForwardPass, beta: float, temperature: float) -> tuple[Tensor, Tensor]:
         """`divergence` at each token of the same replies, with these predictions as the teacher's."""
 
-        def compare(states: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-            return divergence(states, weight, *self._factors, beta, temperature)
+        def compare(states: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+            return divergence(states, head, *self._factors, beta, temperature)
 
         return student.network.at_head(compare, student.states())
 
 
 def divergence(
-    student: Tensor, weight: Tensor, teacher: Tensor, teacher_weight: Tensor, beta: float, temperature: float
+    student: Tensor, head: Head, teacher: Tensor, teacher_head: Head, beta: float, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """The generalised Jensen-Shannon divergence and the student's entropy, for each of the (tokens, hidden) states.
 
     TRL's kernel is built for a GPU: it projects onto the vocabulary four times over. With a whole and frozen head, a
     CPU does it once.
     """
-    on_cpu = weight.device.type == teacher_weight.device.type == "cpu"
-    sharded = hasattr(weight, "ds_id") or hasattr(teacher_weight, "ds_id")
-    if on_cpu and not (weight.requires_grad or sharded):
-        function, size = _in_one_pass, max(1, _CPU_LOGITS // len(weight))
-        weight, teacher_weight = weight.float(), teacher_weight.float()
+    weights = [weight for weight in (head.weight, teacher_head.weight) if weight is not None]
+    on_cpu = all(weight.is_cpu for weight in weights)
+    if len(weights) < 2:  # one of the two is on the slow path, and has given its logits
+        student, teacher, head, teacher_head = head.logits(student), teacher_head.logits(teacher), Head(), Head()
+        function, size = _in_one_pass, max(1, _CPU_LOGITS // student.shape[1])
+    elif on_cpu and not (weights[0].requires_grad or any(hasattr(weight, "ds_id") for weight in weights)):
+        function, size = _in_one_pass, max(1, _CPU_LOGITS // len(weights[0]))
+        head, teacher_head = head.float(), teacher_head.float()
     else:
         function, size = _by_kernel, _CPU_KERNEL_TOKENS if on_cpu else len(student)
-    pairs = zip(student.split(size), teacher.to(weight.device).split(size), strict=True)
-    parts = [function(ours, weight, theirs, teacher_weight, beta, temperature) for ours, theirs in pairs]
+    pairs = zip(student.split(size), teacher.to(student.device).split(size), strict=True)
+    parts = [function(ours, head, theirs, teacher_head, beta, temperature) for ours, theirs in pairs]
     values, entropies = zip(*parts, strict=True)
     return torch.cat(values), torch.cat(entropies)
 
 
 def _by_kernel(
-    student: Tensor, weight: Tensor, teacher: Tensor, teacher_weight: Tensor, beta: float, temperature: float
+    student: Tensor, head: Head, teacher: Tensor, teacher_head: Head, beta: float, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    return ChunkedDivergenceFunction.apply(
-        *(student, weight, None, teacher, teacher_weight, None, beta, temperature, 1.0, None, 1.0, None, None)
-    )
+    factors = student, head.weight, head.bias, teacher, teacher_head.weight, teacher_head.bias
+    scalings = head.scaling.scale, head.scaling.cap, teacher_head.scaling.scale, teacher_head.scaling.cap
+    return ChunkedDivergenceFunction.apply(*factors, beta, temperature, *scalings, None)
 
 
 def _in_one_pass(
-    student: Tensor, weight: Tensor, teacher: Tensor, teacher_weight: Tensor, beta: float, temperature: float
+    student: Tensor, head: Head, teacher: Tensor, teacher_head: Head, beta: float, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """A token's value depends on its own state alone, so its gradient is worked out with it and no logits are kept.
 
     `p` is the student, `q` the teacher, and `m = (1 - beta) p + beta q`.
     """
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        log_p = (student.float() / temperature @ weight.T).log_softmax(-1)
-        log_q = (teacher.float() / temperature @ teacher_weight.T).log_softmax(-1)
+    with torch.no_grad(), torch.autocast(student.device.type, enabled=False):
+        logits = head.logits(student)
+        log_p = (logits / temperature).log_softmax(-1)
+        log_q = (teacher_head.logits(teacher) / temperature).log_softmax(-1)
         p, q = log_p.exp(), log_q.exp()
         entropy, log_ratio = -_expected(p, log_p), log_q.sub_(log_p)
         if beta in (0, 1):
@@ -95,7 +100,9 @@ def _in_one_pass(
             own = -_expected(p, excess)
             value = (1 - beta) * own + beta * _expected(q, log_ratio.sub_(excess))
             slope = excess.add_(own[:, None]).mul_(p).mul_(beta - 1)
-        gradient = slope @ weight / temperature
+        if head.scaling.cap is not None:
+            slope.mul_(1 - (logits / head.scaling.cap).square_())
+        gradient = (slope if head.weight is None else slope @ head.weight) * (head.scaling.scale / temperature)
     return value + ((student - student.detach()) * gradient).sum(-1), entropy
 
 

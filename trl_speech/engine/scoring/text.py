@@ -1,5 +1,6 @@
 """A text model's predictions along some replies, through its own forward, so that any architecture can teach."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...data.rows import SpeechPrompt
 from ...models.chat import Chat
+from ...models.head import Head, LogitScaling
 from ...models.modes import overriding
 from ..prompts import Prompt
 from .divergence import Predictions
@@ -56,9 +58,10 @@ class _TextProcessor:
 
 
 def text_predictions(
-    model: Any, head: Any, prompts: Sequence[Prompt], replies: Sequence[Sequence[int]], copy_head: bool = False
+    model: Any, bare: Any, prompts: Sequence[Prompt], replies: Sequence[Sequence[int]], copy_head: bool = False
 ) -> Predictions:
-    """`model` may be wrapped for distributed training, and `head` is its LM head. Call it with gradients off."""
+    """`model` may be wrapped for distributed training, and `bare` is it unwrapped. Call it with gradients off."""
+    head, scaling = bare.get_output_embeddings(), LogitScaling.of(bare.config)
     texts = [(*prompt.ids, *reply[:-1]) for prompt, reply in zip(prompts, replies, strict=True)]
     row_of = {text: row for row, text in enumerate(dict.fromkeys(texts))}
     ids = pad_sequence([torch.tensor(text) for text in row_of], batch_first=True)
@@ -70,12 +73,13 @@ def text_predictions(
     found = []
 
     def keep(hidden: Tensor) -> Tensor:
-        found.append(Predictions(hidden.flatten(0, 1)[places], head.weight.clone() if copy_head else head.weight))
+        whole = Head(head.weight, head.bias, scaling)
+        found.append(Predictions(hidden.flatten(0, 1)[places], whole.copy() if copy_head else whole))
         return hidden.new_full((1, 1, 1), _PROBE)
 
     # The padding comes last, where a causal model never looks, so it needs no mask.
     with overriding(head, forward=keep):
         logits = model(input_ids=ids.to(model.device), use_cache=False).logits
-    if getattr(head, "bias", None) is not None or logits.item() != _PROBE:
-        raise ValueError("`teacher_model` shifts, scales or caps its logits, which is not supported. Use another.")
+    if not math.isclose(logits.item(), scaling(torch.tensor(_PROBE)).item(), rel_tol=0.01):
+        raise ValueError("`teacher_model` changes its logits in a way that its config does not tell. Use another.")
     return found[0]

@@ -1,7 +1,7 @@
 """Compare vLLM's next-token distributions with the trainer's, for the same audio and for other audio."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ def variants(prompt: Prompt, batch: list[Prompt], reader: PromptReader) -> list[
         return next((clip for clip in fitted if not np.array_equal(clip, samples)), samples[::-1].copy())
 
     def changed(change: Callable[[np.ndarray], np.ndarray]) -> Prompt:
-        return replace(prompt, sounds=tuple(reader.sound(change(s.samples)) for s in prompt.sounds))
+        return reader.with_sounds(prompt.source, tuple(reader.sound(change(s.samples)) for s in prompt.sounds))
 
     return [prompt, changed(other), changed(np.zeros_like)]
 
@@ -67,7 +67,7 @@ class Comparison:
 def reply_logits(prompts: list[Prompt], replies: list[Sequence[int]], network: Network) -> list[Tensor]:
     """For each reply, its (prompts, tokens, vocabulary) logits after every prompt."""
     decoded = ForwardPass(network, prompts * len(replies), [reply for reply in replies for _ in prompts])
-    logits = network.model.get_output_embeddings()(decoded.states()).float().cpu()
+    logits = decoded.logits().float().cpu()
     parts = logits.split([len(prompts) * len(reply) for reply in replies])
     return [part.unflatten(0, (len(prompts), -1)) for part in parts]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
+import torch
 from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 
@@ -16,6 +17,7 @@ from ...data.splits import check_one_split, split_name
 from ...data.tables import undecoded
 from ...engine.network import Network
 from ...engine.prompts import PromptReader
+from ...engine.proof import find_fault, take_slow_path, unsuitability
 from ...engine.tasks import accept_tasks
 from ...models import Family
 from ...models.dtypes import widen_trainable
@@ -116,6 +118,25 @@ class SpeechTrainer(Trainer):
         accept_tasks(self.model)
         if not self._is_sharded:
             make_lean(self.model, args.activation_checkpointing or args.gradient_checkpointing)
+        self._proved = False
+        if not (self.is_fsdp_enabled or self.is_deepspeed_enabled):  # these place the weights when the run begins
+            self._prove()
+
+    def _prove(self) -> None:
+        """Compare the engine with the stock forward, once. If any process finds a fault, all take the slow path."""
+        specimens = [found.specimen for found in self._findings.values() if found.specimen]
+        if self._proved or not specimens:
+            return
+        self._proved = True
+        work = partial(find_fault, prompt=min(specimens, key=unsuitability))
+        for model, family in self._speech_models():
+            with torch.no_grad():
+                fault = self._run(model, work, None if family is self.family else family)
+            take_slow_path(family, next(filter(None, gather_object([fault])), None), self.args.process_index == 0)
+
+    def _speech_models(self) -> list[tuple[Any, Family]]:
+        """The trainer's models that have a family of their own."""
+        return [(self.model, self.family)]
 
     def _checked(self, dataset: Any, name: str) -> Any:
         """The dataset, ready for a loader. Every row is checked now; of a stream, the first rows are."""
@@ -148,6 +169,7 @@ class SpeechTrainer(Trainer):
         found.summary.add(example.columns, example.row, self.reader.seconds)
         found.conditions.update({c for view in range(example.row.num_views) for c in conditions_of(example.row, view)})
         found.tokens[-1] = self._row_tokens(example)
+        found.offer(example.row.prompt())
         if found.prompt is None:
             chat = self.family.chat
             found.prompt = chat.tokenizer.decode(chat.prompt_ids(example.row.prompt(scaffold=self._policy_scaffold)))
@@ -202,6 +224,7 @@ class SpeechTrainer(Trainer):
 
     def _read_batch(self, loaded: Sequence[Any], split: str, read: Callable[[list[Example], str], T]) -> T:
         """`read` on a loader's rows. If a row is bad, every process stops, or gives its place to another row."""
+        self._prove()
         examples = as_examples(loaded, split)
         source: Any = examples[0].source
         streamed = not isinstance(source, Dataset)

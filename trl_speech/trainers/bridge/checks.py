@@ -15,8 +15,9 @@ from datasets import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
 from ...data.columns import CLIP_COLUMNS
-from ...data.rows import AUDIO_TAG, parse_row
+from ...data.rows import AUDIO_TAG, SpeechPrompt, parse_row
 from ...data.summary import Summary
+from ...engine.proof import unsuitability
 from .examples import Example
 
 STREAM_ROWS_CHECKED = 64
@@ -69,6 +70,7 @@ class Findings:
         teaching: how many rows can give a gradient.
         digest: a hash of the rows, in any order and wherever their audio files lie.
         prompt: the first good row's prompt, as the model will see it.
+        specimen: the prompt on which to compare the engine with the stock forward.
         split: the name of the split that the dataset was read from.
         conditions: how many rows have a view in each acoustic condition.
         tokens: each row's rough size, by which a dry run chooses its batches. A check sets the last entry.
@@ -79,7 +81,12 @@ class Findings:
     digest: int = 0
     summary: Summary = field(default_factory=Summary)
     prompt: str | None = None
+    specimen: SpeechPrompt | None = None
     split: str | None = None
+
+    def offer(self, prompt: SpeechPrompt | None) -> None:
+        self.specimen = min(filter(None, (self.specimen, prompt)), key=unsuitability, default=None)
+
     conditions: Counter[str] = field(default_factory=Counter)
     tokens: "array[float]" = field(default_factory=lambda: array("f"))
 
@@ -91,6 +98,7 @@ class Findings:
         self.tokens += other.tokens
         self.summary.merge(other.summary)
         self.prompt = self.prompt or other.prompt
+        self.offer(other.specimen)
 
 
 def check_form(dataset: Any, name: str, require_audio: bool) -> None:

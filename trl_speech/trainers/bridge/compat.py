@@ -82,6 +82,7 @@ HELPERS = (
     "transformers.core_model_loading.revert_weight_conversion",
     "transformers.distributed.fsdp.is_fsdp_enabled",
     "transformers.distributed.utils.is_local_dist_rank_0",
+    "transformers.modeling_outputs.BaseModelOutputWithPast",
     "transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func",
     "trl.generation.vllm_generation.VLLMGeneration",
     "trl.trainer.utils.FusedCausalLMOutput",

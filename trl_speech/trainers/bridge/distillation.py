@@ -8,10 +8,11 @@ from torch import Tensor
 from trl import DistillationConfig, DistillationTrainer
 
 from ...engine.network import Network
-from ...engine.prompts import Prompt
+from ...engine.prompts import Prompt, PromptReader
 from ...engine.scoring.divergence import Predictions
 from ...engine.scoring.log_probs import ForwardPass
 from ...engine.scoring.text import TextReader, text_predictions
+from ...models import Family
 from ...models.adapters import starting_weights
 from ...models.modes import evaluating
 from . import compat
@@ -63,6 +64,11 @@ class DistillationBridge(RolloutTrainer, DistillationTrainer):
         if self._switches_adapter:
             policy.tuning.keep_reference(self.model)
 
+    def _speech_models(self) -> list[tuple[Any, Family]]:
+        reader = self.teacher_reader
+        teachers = [(self.teacher_models[None], reader.family)] if isinstance(reader, PromptReader) else []
+        return super()._speech_models() + teachers
+
     def _divergences(self, model: Any, batch: RolloutBatch) -> tuple[Tensor, Tensor]:
         """The divergence from the teacher, and the student's entropy, at each token of the batch's replies."""
         raise NotImplementedError
@@ -76,9 +82,9 @@ class DistillationBridge(RolloutTrainer, DistillationTrainer):
 
         with starting_weights(self.model) if self._switches_adapter else nullcontext(), evaluating(teacher):
             if isinstance(reader, TextReader):
-                head = self.accelerator.unwrap_model(teacher).get_output_embeddings()
+                bare = self.accelerator.unwrap_model(teacher)
                 with self._timer.phase("reference"):
-                    return text_predictions(teacher, head, prompts, replies, self.is_fsdp_enabled)
+                    return text_predictions(teacher, bare, prompts, replies, self.is_fsdp_enabled)
             return self._run(teacher, work, reader.family if reader else None)
 
     def compute_loss(

@@ -209,11 +209,11 @@ class GRPOBridge(RolloutTrainer, GRPOTrainer):
         generated = super()._generate(prompts, *args, **kwargs)
         batch, completions = prompts[0].batch, generated[3]
         for index, prompt in enumerate(batch.prompts):
-            opened = self.family.chat.opened_reasoning(prompt.ids)
+            opened, said = self.family.chat.opened_reasoning(prompt.ids), self.family.chat.said
             if isinstance(completions[index], str):
-                completions[index] = opened + completions[index]
-            elif opened and "reasoning_content" not in completions[index][0]:
-                completions[index][0]["content"] = opened + completions[index][0]["content"]
+                completions[index] = opened + said(completions[index])
+            elif isinstance((message := completions[index][0]).get("content"), str):
+                message["content"] = ("" if "reasoning_content" in message else opened) + said(message["content"])
         if judged := [reward for reward in self.reward_funcs if isinstance(reward, JudgedReward)]:
             with self._timer.phase("rewards"):
                 rows = self._reward_rows(batch.rollouts)

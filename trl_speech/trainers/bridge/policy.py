@@ -7,13 +7,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformers import set_seed
-from transformers.utils import find_adapter_config_file
 
 from ...engine.tasks import accept_tasks
 from ...models import Family
 from ...models.dtypes import default_dtype
+from ...models.family import backbone_of
 from ...models.fingerprint import Fingerprint, fingerprint
-from ...models.loading import hub_options, keep_training_layout, load_family, load_model, stop_token_ids
+from ...models.loading import (
+    base_of,
+    hub_options,
+    is_adapter,
+    keep_training_layout,
+    load_family,
+    load_model,
+    stop_token_ids,
+)
+from ...models.shipped import merge_shipped_adapter
 from ...models.tuning import Tuning
 
 ModelLike = Any
@@ -45,7 +54,7 @@ class Policy:
     def load(cls, model: ModelLike, args: Any, processor: Any, quantization_config: Any, peft_config: Any) -> "Policy":
         set_seed(args.seed)
         given, path = args.model_init_kwargs or {}, path_of(model)
-        frozen = peft_config is not None or bool(path and find_adapter_config_file(path, **hub_options(given)))
+        frozen = peft_config is not None or bool(path and is_adapter(path, **hub_options(given)))
         options = loading_options(args, given, frozen)
         if quantization_config is not None:
             if path is None:
@@ -56,6 +65,10 @@ class Policy:
         keep_training_layout(model)
         hub = hub_options(options)
         family = load_family(model, processor, path, getattr(args, "chat_template_kwargs", None), **hub)
+        merge_shipped_adapter(model, type(family))
+        # TRL checkpoints activations by default, and Granite Speech refuses although its decoder can.
+        bare = base_of(model)
+        bare.supports_gradient_checkpointing |= family.decoder(backbone_of(bare)).supports_gradient_checkpointing
         model.generation_config.eos_token_id = stop_token_ids(model, family)
         tokenizer = family.processor.tokenizer
         if tokenizer.chat_template is None and family.processor.chat_template is not None:

@@ -194,11 +194,12 @@ class RolloutTrainer(ResumableTrainer):
         config = self.model.config.get_text_config()
         return (
             self.model.training
+            and not self.family.slow_path
             and self.accelerator.device.type == "cpu"
             and self.accelerator.distributed_type == "NO"
             and len(batch.loaded) == self.args.per_device_train_batch_size
             and not (self.args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
             and not (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant")
             and not hasattr(config, "num_experts_per_tok")
-            and not has_dropout(self.model, encoder=not self._encoder_is_fixed)
+            and not has_dropout(self.model, self.family, encoder=not self._encoder_is_fixed)
         )

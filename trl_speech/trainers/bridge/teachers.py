@@ -6,14 +6,14 @@ from typing import Any
 
 from peft import PeftConfig
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
 from ...engine.prompts import PromptReader
 from ...engine.scoring.text import TextReader
 from ...engine.tasks import accept_tasks
 from ...models import Family
-from ...models.loading import hub_options, load_family, load_model
+from ...models.loading import hub_options, is_adapter, load_family, load_model
+from ...models.registry import find_family
 from .base import reply_limit
 from .policy import ModelLike, loading_options, path_of
 
@@ -77,12 +77,12 @@ class Teacher:
 
 
 def is_text_model(config: Any) -> bool:
-    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "audio_config")
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not find_family(config)
 
 
 def _stored_config(path: str, hub: dict[str, Any]) -> Any:
     """A checkpoint's config, or that of an adapter's base. None if the base is lost, which loading will explain."""
-    if find_adapter_config_file(path, **hub) is None:
+    if not is_adapter(path, **hub):
         return AutoConfig.from_pretrained(path, **hub)
     adapter = PeftConfig.from_pretrained(path, **hub)
     try:

@@ -8,10 +8,10 @@ import torch
 from peft import PeftConfig, get_peft_model
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.utils import find_adapter_config_file
 from trl import DistillationConfig, DPOConfig, GRPOConfig
 
-from ...models.loading import architecture_of, hub_options, load_family
+from ...models import family_of
+from ...models.loading import hub_options, is_adapter, load_family
 from ...models.tuning import Tuning
 from ..bridge.teachers import is_text_model
 from ..options import SpeechOptions
@@ -126,11 +126,12 @@ class _Skeleton:
         dtype = options.get("dtype") or ("auto" if as_stored else "float32")
         dtype = (stored.dtype or stored.get_text_config().dtype or "float32") if dtype == "auto" else dtype
         self.dtype: torch.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        family = None if is_text_model(stored) else family_of(stored)
         with torch.device("meta"):
-            if is_text_model(stored):
+            if family is None:
                 self.model = AutoModelForCausalLM.from_config(stored)
             else:
-                self.model = architecture_of(stored)(getattr(stored, "thinker_config", stored))
+                self.model = family.model_class(stored)(getattr(stored, "thinker_config", stored))
         self.model.config.name_or_path = path
 
         quantization = quantization or options.get("quantization_config") or getattr(stored, "quantization_config", {})
@@ -138,7 +139,7 @@ class _Skeleton:
         self.quantised = bool(settings) and settings.get("quant_method") not in _DEQUANTISED
         self.widths: dict[Any, float] = dict.fromkeys(self.model.parameters(), self.dtype.itemsize)
         if self.quantised:
-            whole = {"audio_tower", "multi_modal_projector", "lm_head"}
+            whole = {"lm_head", *((*family.encoders, *family.projector) if family else ())}
             whole |= {*(settings.get("llm_int8_skip_modules") or ()), *(settings.get("modules_to_not_convert") or ())}
             for name, layer in self.model.named_modules():
                 if isinstance(layer, nn.Linear) and not any(f".{part}." in f".{name}." for part in whole):
@@ -150,7 +151,7 @@ class _Skeleton:
 
 
 def _base_and_adapter(path: str, hub: dict[str, Any]) -> tuple[str, Any]:
-    if find_adapter_config_file(path, **hub) is None:
+    if not is_adapter(path, **hub):
         return path, None
     adapter = PeftConfig.from_pretrained(path, **hub)
     return str(adapter.base_model_name_or_path), replace(adapter, inference_mode=False, base_model_name_or_path=None)
