@@ -3,15 +3,16 @@
 from dataclasses import dataclass, field
 
 from ..options import option
+from .models import FamilyArguments
 from .parser import Parser
 
 
-@dataclass
-class ExportArguments:
+@dataclass(kw_only=True)
+class ExportArguments(FamilyArguments):
     model_name_or_path: str = field(metadata={"help": "A trainer's output folder or a Hub id: an adapter or a model."})
     output_dir: str = field(metadata={"help": "A new or empty folder."})
     full_checkpoint: str | None = option(
-        None, "The Omni checkpoint with the talker. By default, where training started."
+        None, "The Omni or MiMo-Audio checkpoint with the weights that speak. By default, where training started."
     )
     thinker_only: bool = option(False, "Leave an Omni thinker without its talker.")
     dtype: str = field(
@@ -33,5 +34,6 @@ def main(argv: list[str]) -> None:
         full_checkpoint=args.full_checkpoint,
         thinker_only=args.thinker_only,
         dtype=args.dtype,
+        **args.loading(),
     )
     print(f"Exported to {folder}")

@@ -3,6 +3,7 @@
 from .family import Family, Features
 from .flamingo import AudioFlamingo3
 from .generic import Generic
+from .mimo import MiMoAudio
 from .omni import Qwen3Omni, Qwen25Omni
 from .qwen2_audio import Qwen2Audio
 from .registry import family_of, import_family
@@ -13,6 +14,7 @@ __all__ = [
     "Family",
     "Features",
     "Generic",
+    "MiMoAudio",
     "Qwen2Audio",
     "Qwen3Omni",
     "Qwen25Omni",

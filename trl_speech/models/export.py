@@ -1,4 +1,4 @@
-"""A trained model as a whole checkpoint that stock transformers loads."""
+"""A trained model as a whole checkpoint that stock transformers loads, or for MiMo-Audio its authors' code."""
 
 import json
 import os
@@ -15,6 +15,8 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForMultimodalLM
 
 from .loading import FULL_CHECKPOINT, load_family, load_model, stop_token_ids, weight_files
+from .mimo import MiMoAudio
+from .mimo.released import Release
 
 _INDEX = "model.safetensors.index.json"
 _BESIDE_WEIGHTS = ("generation_config.json", "spk_dict.pt")  # Qwen2.5-Omni does not load without its speakers
@@ -27,15 +29,17 @@ def export_model(
     full_checkpoint: str | os.PathLike[str] | None = None,
     thinker_only: bool = False,
     dtype: str = "float32",
+    audio_tokenizer: str | os.PathLike[str] | None = None,
 ) -> Path:
-    """Merge an adapter into its base model, and put an Omni thinker back beside its talker. Returns the folder.
+    """Merge an adapter into its base model, and put back the weights that only speak. Returns the folder.
 
     Args:
         model: a trainer's output folder or a Hub id: an adapter, or a tuned checkpoint.
         output_dir: a new or empty folder. It appears only once it is whole.
-        full_checkpoint: the Omni checkpoint to take the talker from. By default, the one that training started from.
+        full_checkpoint: the Omni or MiMo-Audio checkpoint to take those from. By default, where training started.
         thinker_only: leave an Omni thinker without its talker.
         dtype: of the exported weights. `bfloat16` halves their size, but rounds away the smallest updates.
+        audio_tokenizer: MiMo-Audio's, if it is no longer where training found it.
     """
     output = Path(output_dir).expanduser().resolve()
     if output.exists() and (output.is_file() or any(output.iterdir())):
@@ -45,13 +49,17 @@ def export_model(
     if thinker_only and full_checkpoint is not None:
         raise ValueError("`thinker_only` leaves out the talker that `full_checkpoint` would supply. Give one of them.")
 
-    trained = load_model(model, dtype=dtype, device_map=None)
+    named = {} if audio_tokenizer is None else {"audio_tokenizer": audio_tokenizer}
+    trained = load_model(model, dtype=dtype, device_map=None, **named)
     family = load_family(trained, source=os.fspath(model))
     if isinstance(trained, PeftModel):
         trained = trained.merge_and_unload(safe_merge=True)
     is_thinker = trained.config.model_type.endswith("_thinker")
-    if full_checkpoint is not None and not is_thinker:
-        raise ValueError(f"`full_checkpoint` is for an Omni thinker, but {model} is {trained.config.model_type!r}.")
+    is_mimo = isinstance(family, MiMoAudio)
+    if full_checkpoint is not None and not (is_thinker or is_mimo):
+        raise ValueError(
+            f"`full_checkpoint` is for an Omni thinker or MiMo-Audio, but {model} is {trained.config.model_type!r}."
+        )
     full_checkpoint = full_checkpoint or getattr(trained.config, FULL_CHECKPOINT, None)
     if is_thinker and not thinker_only and full_checkpoint is None:
         raise ValueError(
@@ -65,9 +73,12 @@ def export_model(
         if full_checkpoint is None or thinker_only:
             trained.generation_config.eos_token_id = stop_token_ids(trained, family)  # a thinker may name none
             trained.save_pretrained(folder)
+            family.processor.save_pretrained(folder)
+        elif is_mimo:
+            Release.find(full_checkpoint, trained.config.audio_tokenizer, {}).export(trained, folder)
         else:
             _save_with_talker(trained, os.fspath(full_checkpoint), folder, dtype)
-        family.processor.save_pretrained(folder)
+            family.processor.save_pretrained(folder)
         folder.rename(output)  # fails if something has been put there since
     return output
 

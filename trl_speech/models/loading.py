@@ -1,6 +1,7 @@
 """Load a speech model or an adapter, and its processor."""
 
 import copy
+import inspect
 import json
 import os
 from contextlib import ExitStack
@@ -31,11 +32,14 @@ _HUB_KEYS = ("revision", "token", "cache_dir", "local_files_only")
 
 def load_model(path: str | os.PathLike[str], *, trainable: bool = False, **kwargs: Any) -> Any:
     """A checkpoint, or an adapter on its base model. `kwargs` go to `from_pretrained`."""
-    path = _absolute(path)
+    path = absolute(path)
     hub = hub_options(kwargs)
     if not is_adapter(path, **hub):
         stored = AutoConfig.from_pretrained(path, **hub)
         family = family_of(stored)
+        takes = inspect.signature(family.model_class(stored).from_pretrained).parameters
+        if "audio_tokenizer" in kwargs and "audio_tokenizer" not in takes:
+            raise ValueError(f"`audio_tokenizer` is for MiMo-Audio, and {path} is {stored.model_type!r}. Leave it out.")
         # Import the decoder's class now. ZeRO-3's loader breaks, for the next model, a class first imported within it.
         MODEL_MAPPING.get(type(stored.get_text_config()), None)
         if isinstance(kwargs.get("quantization_config"), BitsAndBytesConfig):
@@ -59,7 +63,9 @@ def load_model(path: str | os.PathLike[str], *, trainable: bool = False, **kwarg
     config = PeftConfig.from_pretrained(path, **hub)
     _check_adapter_folder(path, config.base_model_name_or_path)
     try:
-        base = load_model(config.base_model_name_or_path, **{**kwargs, "revision": config.revision})
+        base = load_model(
+            config.base_model_name_or_path, **{**_recorded_options(path, hub), **kwargs, "revision": config.revision}
+        )
     except OSError as error:
         raise OSError(f"{_lost_base(path, config.base_model_name_or_path)} Loading it said: {error}") from error
     recorded = read_fingerprint(path, **hub)
@@ -180,6 +186,13 @@ def stop_token_ids(model: Any, family: Family) -> list[int]:
     return list(dict.fromkeys(index for index in [*ids, *family.chat.end_of_turn_ids()] if index is not None))
 
 
+def _recorded_options(path: str, hub: dict[str, Any]) -> dict[str, Any]:
+    """The audio tokenizer that an adapter was trained with, if it has one and that is still there."""
+    file = cached_file(path, "processor_config.json", _raise_exceptions_for_missing_entries=False, **hub)
+    place = json.loads(Path(file).read_bytes()).get("codec_path") if file else None
+    return {"audio_tokenizer": place} if place and (os.path.isdir(place) or not os.path.isabs(place)) else {}
+
+
 def _check_adapter_folder(path: str, base: str | None) -> None:
     if not base or (os.path.isabs(base) and not os.path.isdir(base)):
         raise FileNotFoundError(_lost_base(path, base))
@@ -216,6 +229,6 @@ def _decoder_only(quantization: Any, family: type[Family]) -> Any:
     return quantization
 
 
-def _absolute(path: str | os.PathLike[str]) -> str:
+def absolute(path: str | os.PathLike[str]) -> str:
     """An adapter records its base model's path, which should hold from any working directory."""
     return os.path.abspath(path) if os.path.isdir(path) else os.fspath(path)

@@ -7,15 +7,15 @@ from typing import Any
 from huggingface_hub import ModelCard
 from peft import PeftModel
 
-from ...models import Family
+from ...models import Family, MiMoAudio
 from ...models.loading import stop_token_ids
 
 _EXAMPLE = """## Quick start
 
 ```python
-{imports}from transformers import AutoProcessor, {architecture}
+{imports}from {package} import {processor}, {architecture}
 
-processor = AutoProcessor.from_pretrained({base!r})
+processor = {processor}.from_pretrained({base})
 {loading}
 
 messages = [{{"role": "user", "content": [{{"type": "audio", "path": "question.wav"}}]}}]
@@ -33,8 +33,11 @@ print(processor.decode(reply, skip_special_tokens=True))
 def add_speech_example(path: str, model: Any, family: Family, source: str) -> None:
     """Replace the text-generation example in the card that TRL wrote, and name a base that is not on the Hub."""
     adapted = isinstance(model, PeftModel)
-    base = model.name_or_path if adapted else source
-    imports, loading = "", f"model = {family.architecture}.from_pretrained({base!r})"
+    package, processor, base = "transformers", "AutoProcessor", repr(model.name_or_path if adapted else source)
+    if isinstance(family, MiMoAudio):
+        package, processor = "trl_speech.models.mimo", "MiMoAudioProcessor"
+        base += f", audio_tokenizer={family.config.audio_tokenizer!r}"
+    imports, loading = "", f"model = {family.architecture}.from_pretrained({base})"
     if adapted:
         imports, loading = (
             "from peft import PeftModel\n",
@@ -42,6 +45,8 @@ def add_speech_example(path: str, model: Any, family: Family, source: str) -> No
         )
     example = _EXAMPLE.format(
         imports=imports,
+        package=package,
+        processor=processor,
         loading=loading,
         architecture=family.architecture,
         base=base,
