@@ -1,6 +1,7 @@
 # accelerate launch --num_processes 8 -m trl_speech sft --config examples/configs/sft_qwen2_5_omni.yaml \
 #     --dataset_name views/train.jsonl
 # VIRBA's warm-up on Qwen2.5-Omni's thinker. It has not been run on the released weights.
+# For a model that will speak, add --system with its own system prompt, which docs/models.md gives.
 model_name_or_path: Qwen/Qwen2.5-Omni-7B
 output_dir: qwen2.5-omni-warmup
 
