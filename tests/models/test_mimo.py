@@ -183,6 +183,7 @@ def test_a_run_trains_resumes_and_its_folder_is_a_model(
     after = trainable(trainer)
     moved = [name for name in after if (after[name] != before[name]).any()]
     assert any("language_model" in name for name in moved) and not any("audio_tower" in name for name in after)
+    assert trainer.family.slow_path is None
     assert any("speech_embeddings" in name for name in moved) == trainer.args.train_projector
 
     resumed = make_trainer(method, str(source / "model"), tuning == "lora", rows, tmp_path / "resumed")
