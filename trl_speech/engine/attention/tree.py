@@ -41,18 +41,22 @@ class TreeCache:
         width = int(added.max())
         if not self._capacity or (self._used + added).max() > self._capacity or 2 * (added > 0).sum() <= len(added):
             paths, added = self._repack(paths, width), added[added > 0]
-        visible = np.zeros((len(added), width, (self._used + added).max()), bool)
-        visible[..., 0] = True  # so that a seat with no token sees something
         used, taken, seats, extended = self._used.tolist(), [0] * len(added), list[int](), []
         for (row, slots), count in zip(paths, counts, strict=True):
-            seat, first = taken[row], used[row] + taken[row]
-            slots = np.concatenate([slots, np.arange(first, first + count) + row * self._capacity])
-            visible[row, seat : seat + count, slots - row * self._capacity] = True
-            if count > 1:
-                visible[row, seat : seat + count, first : first + count] = np.tri(count, dtype=bool)
-            seats += range(row * width + seat, row * width + seat + count)
+            first = row * self._capacity + used[row] + taken[row]
+            seats += range(row * width + taken[row], row * width + taken[row] + count)
             taken[row] += count
-            extended.append(Path(row, slots))
+            extended.append(Path(row, np.concatenate([slots, self._numbers[first : first + count]])))
+        # Each token sees its path up to itself.
+        seen = [
+            path.slots[: len(path.slots) - later]
+            for path, count in zip(extended, counts, strict=True)
+            for later in reversed(range(count))
+        ]
+        visible = np.zeros((len(added), width, (self._used + added).max()), bool)
+        visible[..., 0] = True  # so that a seat with no token sees something
+        starts = np.array(seats) * visible.shape[2] - np.array(seats) // width * self._capacity
+        visible.ravel()[np.concatenate(seen) + starts.repeat([len(slots) for slots in seen])] = True
         keys, (rows, within) = self._layers[0][0], np.divmod(seats, width)
         self._seats = torch.tensor(seats, device=keys.device)
         self._new = torch.from_numpy(rows * self._capacity + self._used[rows] + within).to(keys.device)
@@ -72,6 +76,7 @@ class TreeCache:
         longest = int(self._used.max())
         self._capacity = longest + room + max(_MIN_ROOM, longest // 2)
         self._capacity += -self._capacity % 16
+        self._numbers = np.arange(len(kept) * self._capacity)
         sources = np.zeros((len(kept), self._capacity), int)
         sources[np.arange(self._capacity) < self._used[:, None]] = np.concatenate([*kept.values()])
         for number, (keys, values) in enumerate(self._layers):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from uuid import uuid4
 
@@ -97,13 +97,16 @@ def numbered(stream: IterableDataset) -> IterableDataset:
 
 def choose_views(available: int, wanted: int, *seed: int) -> list[int]:
     """`wanted` of a row's views, in order. None is used twice until all are used once."""
+    if available == 1:
+        return [0] * wanted
     return sorted(np.resize(np.random.default_rng(seed).permutation(available), wanted).tolist())
 
 
-def spread_views(available: int, wanted: int, size: int, *seed: int) -> list[int]:
+@lru_cache(maxsize=1024)  # each member of a group asks, and so does reading ahead
+def spread_views(available: int, wanted: int, size: int, *seed: int) -> tuple[int, ...]:
     """The view of each of a group's `size` members: `wanted` of the row's views, in runs of about equal length."""
     views = choose_views(available, min(wanted, size), *seed)
-    return [views[member * len(views) // size] for member in range(size)]
+    return tuple(views[member * len(views) // size] for member in range(size))
 
 
 def _number(columns: dict[str, Any], index: int) -> dict[str, int | str]:
