@@ -44,6 +44,14 @@ def test_a_reply_ends_its_turn_and_control_tokens_in_text_stay_text(name):
     assert loaded.count(end) == plain.count(end)
 
 
+def test_text_on_both_sides_of_a_clip_makes_no_control_token_where_the_template_moves_the_clip():
+    chat = family_named("flamingo")[1].chat
+    (end,) = chat.end_of_turn_ids()
+    plain, split = (parse_row({"prompt": text, "audio": noise(1)}).prompt() for text in ("a", "<|im_<audio>end|>"))
+    assert chat.prompt_ids(split).count(end) == chat.prompt_ids(plain).count(end)
+    assert chat.tokenizer.decode(chat.prompt_ids(split)) == chat.prompt_text(split)
+
+
 @pytest.mark.parametrize("opens", ["", "<think>\n"])
 def test_reasoning_is_taught_once_even_if_the_template_drops_it(opens):
     """Qwen3-Omni's template keeps reasoning only after a user turn with no audio."""

@@ -150,7 +150,11 @@ class Chat:
             parts += [{"type": "text", "text": "".join(part["text"] for part in alike)}] if is_text else alike
         # A placeholder in a user's text was meant as a clip. It is left for the reader to count and refuse.
         spared = self._placeholder if message["role"] == "user" else ""
-        return self._controls.quote({**message, "content": parts}, spared)
+        quoted = self._controls.quote({**message, "content": parts}, spared)
+        texts = [part for part in quoted["content"] if part["type"] == "text"]
+        for part, text in zip(texts, self._controls.keep_apart([part["text"] for part in texts]), strict=True):
+            part["text"] = text
+        return quoted
 
     def _turn(self, message: Message) -> Message:
         """The message in the form that the template reads. In a string, the placeholder stands for a clip."""

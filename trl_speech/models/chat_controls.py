@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 # Noncharacters, which Unicode reserves for a program's internal use, bracket the index of a quoted control token.
-_QUOTED = re.compile("\ufdd0(\\d+)\ufdd1")
+# With no index, they only keep two texts apart.
+_QUOTED = re.compile("\ufdd0(\\d*)\ufdd1")
 _IN_REPLIES = {"<think>", "</think>"}  # templates write these too, but a reply must be able to
 _IN_TEXT = ("unk_token", "mask_token")
 
@@ -55,13 +56,19 @@ class Controls:
             value.replace("\ufdd0", "\ufffd"),
         )
 
+    def keep_apart(self, texts: list[str]) -> list[str]:
+        """Quoted texts that make no control token if they are joined, as a template that moves the clips joins them."""
+        joins = len(self.pattern.findall("".join(texts))) > sum(len(self.pattern.findall(text)) for text in texts)
+        return [f"{text}\ufdd0\ufdd1" for text in texts] if joins else texts
+
     def unquote(self, text: str) -> str:
-        return _QUOTED.sub(lambda found: self.tokens[int(found[1])], text)
+        return _QUOTED.sub(lambda found: found[1] and self.tokens[int(found[1])], text)
 
     def tokenize(self, text: str) -> list[int]:
         ids: list[int] = []
         for index, piece in enumerate(_QUOTED.split(text)):
-            ids += self._spelled(self.tokens[int(piece)]) if index % 2 else self._ids(piece, split=False)
+            if piece:
+                ids += self._spelled(self.tokens[int(piece)]) if index % 2 else self._ids(piece, split=False)
         return ids
 
     def _spelled(self, token: str) -> list[int]:

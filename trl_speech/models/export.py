@@ -49,7 +49,7 @@ def export_model(
     if thinker_only and full_checkpoint is not None:
         raise ValueError("`thinker_only` leaves out the talker that `full_checkpoint` would supply. Give one of them.")
 
-    named = {} if audio_tokenizer is None else {"audio_tokenizer": audio_tokenizer}
+    named: dict[str, Any] = {} if audio_tokenizer is None else {"audio_tokenizer": audio_tokenizer}
     trained = load_model(model, dtype=dtype, device_map=None, **named)
     family = load_family(trained, source=os.fspath(model))
     if isinstance(trained, PeftModel):

@@ -123,8 +123,9 @@ class MiMoAudioPatchEncoder(nn.Module):
 
     def forward(self, patches: Tensor) -> Tensor:
         """(patches, frames, codebooks) codes to (patches, width) embeddings."""
+        patches = patches.to(self.speech_group_downcast.weight.device)
         tables = zip(self.speech_embeddings, patches.unbind(2), strict=True)
-        hidden = torch.stack([table(codes.to(table.weight.device)) for table, codes in tables]).sum(0)
+        hidden = torch.stack([table(codes) for table, codes in tables]).sum(0)
         frames = patches.shape[1]
         rotation = _rotation(torch.arange(frames)[None], self.head_size, self.rope_theta, hidden)
         mask = hidden.new_full((1, 1, frames, frames), -torch.inf).triu(1) if self.causal else None
