@@ -19,12 +19,14 @@ from trl_speech.cli import main
 from trl_speech.data.rows import SpeechPrompt
 from trl_speech.engine.network import Network
 from trl_speech.engine.prompts import PromptReader
+from trl_speech.engine.proof import find_fault
 from trl_speech.engine.responder import Responder
 from trl_speech.engine.scoring.log_probs import ForwardPass
 from trl_speech.models.loading import base_of, load_family, load_model
 from trl_speech.models.mimo import MiMoAudioFeatureExtractor, MiMoAudioForConditionalGeneration, MiMoAudioProcessor
 from trl_speech.models.mimo.released import Release
 
+pytestmark = pytest.mark.filterwarnings("error:The engine could not be checked")
 QUESTION = "Summarize the audio."
 
 
@@ -132,13 +134,23 @@ def test_a_clip_is_heard_the_same_in_any_batch_and_replies_are_generates(mimo, e
     audio = model.get_audio_features(batch["input_features"], batch["input_features_mask"]).pooler_output
     torch.testing.assert_close(audio[:19], expected["short.patch_embeddings"], atol=5e-6, rtol=0)
     assert model.generate(**batch, **options)[:, -6:].tolist() == alone
-    replies = Responder(model).reply([spoken(messages, *heard) for messages, heard in asked], 6)
-    assert [list(reply.ids) for reply in replies] == alone
+    responder, prompts = Responder(model), [spoken(messages, *heard) for messages, heard in asked]
+    assert [list(reply.ids) for reply in responder.reply(prompts, 6)] == alone
+    responder.family.slow_path = "it is tested"
+    assert [list(reply.ids) for reply in responder.reply(prompts, 6)] == alone
 
 
-def test_gradients_are_those_of_the_models_own_forward(source, mimo, expected):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_proof_at_load_passes(dtype, source):
+    model = load_model(source / "model", dtype=dtype)
+    assert find_fault(Network(model, load_family(model)), SpeechPrompt(stock.ask("Hi <|im_end|>"), (noise(1),))) is None
+
+
+@pytest.mark.parametrize("slow_path", [None, "it is tested"])
+def test_gradients_are_those_of_the_models_own_forward(slow_path, source, mimo, expected):
     model, waveform, reply = load_model(source / "model"), expected["short.waveform"], [5, 6, 7]
     family = load_family(model)
+    family.slow_path = slow_path
     prompts = PromptReader(family).read([spoken(stock.ask(QUESTION), waveform)])
     ForwardPass(Network(model, family), prompts, [reply]).scores()["log_probs"].sum().backward()
     ours = stock.gradients(model)

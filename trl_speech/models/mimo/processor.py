@@ -25,6 +25,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
     "{% if not enable_thinking %}{{ '\\n</think>\\n' }}{% endif %}{% endif %}"
 )
+_OPTIONS = ("sampling_rate", "return_tensors", "padding", "padding_side", "add_special_tokens")  # it adds none
 _TURN_OPENING = re.compile(r"(<\|im_start\|>\w+\n)")
 
 
@@ -114,20 +115,15 @@ class MiMoAudioProcessor(ProcessorMixin):
             feature_extractor = MiMoAudioFeatureExtractor.of(Release.find(path, audio_tokenizer, hub).configs()[0])
         return cls(feature_extractor, tokenizer)
 
-    def __call__(
-        self,
-        text: str | Sequence[str],
-        audio: Any = None,
-        *,
-        images: None = None,
-        videos: None = None,
-        sampling_rate: int | None = None,
-        return_tensors: str | None = None,
-        padding: bool | str = True,
-        padding_side: str = "left",
-        add_special_tokens: bool = False,
-    ) -> BatchFeature:
-        """`audio` has a clip for each placeholder in `text`. `images` and `videos` are what a chat template passes."""
+    def __call__(self, text: str | Sequence[str], audio: Any = None, **kwargs: Any) -> BatchFeature:
+        """`audio` has a clip for each placeholder in `text`.
+
+        The options are `sampling_rate`, `return_tensors`, `padding` and `padding_side`. As in a stock processor, they
+        may also stand in `text_kwargs` and `audio_kwargs`.
+        """
+        options = {**kwargs.pop("text_kwargs", {}), **kwargs.pop("audio_kwargs", {}), **kwargs}
+        if unknown := sorted(name for name, value in options.items() if value and name not in _OPTIONS):
+            raise TypeError(f"MiMo-Audio's processor takes no `{unknown[0]}`.")
         texts = [text] if isinstance(text, str) else list(text)
         clips = [] if audio is None else audio if isinstance(audio, list | tuple) else [audio]
         if (wanted := sum(one.count(PLACEHOLDER) for one in texts)) != len(clips):
@@ -138,8 +134,10 @@ class MiMoAudioProcessor(ProcessorMixin):
             [index for piece in separate_turns(one) for index in self.tokenizer.encode(piece, add_special_tokens=False)]
             for one in expanded
         ]
-        inputs = dict(self.tokenizer.pad({"input_ids": ids}, padding=padding, padding_side=padding_side, verbose=False))
-        return BatchFeature(inputs | (self.feature_extractor(clips, sampling_rate) if clips else {}), return_tensors)
+        padding = {"padding": options.get("padding", True), "padding_side": options.get("padding_side", "left")}
+        inputs = dict(self.tokenizer.pad({"input_ids": ids}, verbose=False, **padding))
+        inputs |= self.feature_extractor(clips, options.get("sampling_rate")) if clips else {}
+        return BatchFeature(inputs, options.get("return_tensors"))
 
 
 def separate_turns(prompt: str) -> list[str]:
