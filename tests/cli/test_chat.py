@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests import stock
-from tests.training import load
+from tests.rewards.fake_server import chat, serving
+from tests.training import count_calls, load
 from trl_speech import Conversation, load_audio
 from trl_speech.cli.generate import printable
+from trl_speech.evaluation import Endpoint
 from trl_speech.generation.chat import read_turn
 
 pytestmark = pytest.mark.usefixtures("calls")
@@ -50,6 +52,26 @@ def test_each_reply_is_the_stock_models_to_the_whole_conversation(tiny_model):
         expected = processor.tokenizer.decode(ids, skip_special_tokens=True)
         assert conversation.send(*recorded, text).reply == expected
         messages.append({"role": "assistant", "content": [{"type": "text", "text": expected}]})
+
+
+def test_a_clip_is_encoded_once_however_long_the_conversation(tiny_model):
+    model, processor = load(tiny_model)
+    conversation = Conversation(model, processor=processor, max_completion_length=1)
+    conversation.send(ONE)
+    calls = count_calls(model.model.audio_tower.layers[0].fc1)
+    conversation.send("Why?")
+    assert not calls
+    conversation.send(ONE)
+    assert calls
+
+
+def test_a_server_gets_each_turn_as_it_was_recorded():
+    with serving(lambda body: chat("Heard.")) as server:
+        conversation = Conversation(Endpoint(server.url, "served"))
+        for source in ("calls/0.wav", "calls/1.wav"):
+            assert conversation.send(Path(shutil.copy(source, "turn.wav"))).reply == "Heard."
+    (first,), (again, reply, second) = (body["messages"] for body in server.bodies)
+    assert again == first != second and reply == {"role": "assistant", "content": "Heard."}
 
 
 def test_at_a_terminal_a_bad_turn_is_left_out_and_in_a_script_it_ends_the_run(shell, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -130,10 +131,11 @@ def test_a_run_stopped_anywhere_ends_as_an_unbroken_one(seed):
     assert lines() == lines("whole.jsonl") and sum(model.batches) <= 6 - kept.count(b"\n")
 
 
-def test_new_files_are_added_and_what_an_editor_did_to_the_file_is_kept(monkeypatch):
+@pytest.mark.parametrize("newline", ["\r\n\r\n", "\r"])
+def test_new_files_are_added_and_what_an_editor_did_to_the_file_is_kept(monkeypatch, newline):
     generate(Echo(), NAMES[::2], "out.jsonl")
     edited = [line | {"note": "mine"} for line in lines()]
-    Path("out.jsonl").write_text("\r\n\r\n".join(map(json.dumps, edited)), encoding="utf-8-sig")
+    Path("out.jsonl").write_text(newline.join(map(json.dumps, edited)), encoding="utf-8-sig")
     monkeypatch.chdir("calls")
     made = generate(model := Echo(), [f"{index}.wav" for index in range(1, 6)], "../out.jsonl", batch_size=3)
     assert [each.audio for each in made] == NAMES[1:] and model.batches == [3]
@@ -212,3 +214,13 @@ def test_eval_scores_the_file_and_training_does_not_take_it_for_a_manifest(shell
     assert shell("eval --replies calls/out.jsonl --dataset_name rows.jsonl --output_dir scored --resamples 2")[0] == 0
     assert json.loads(Path("scored/scores.json").read_text())["scores"]["accuracy"]["value"] == 1
     assert load_speech_dataset("calls").column_names == ["audio"]
+
+
+def test_the_manuals_examples_run(capsys):
+    shutil.move("model", "robust")
+    shutil.copy(NAMES[0], "call.wav")
+    page = (Path(__file__).parents[2] / "docs" / "generate.md").read_text()
+    for code in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(code, {})
+    printed = capsys.readouterr().out
+    assert all(name in printed for name in NAMES)

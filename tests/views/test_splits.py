@@ -88,7 +88,7 @@ def test_a_row_that_the_teacher_left_unanswered_is_not_written_and_sft_takes_the
 
 def test_rows_with_no_reply_are_counted_and_a_row_that_no_trainer_could_read_is_refused():
     rows = [{"transcript": "Why?", "solution": "So"}, {"transcript": "When?"}]
-    assert "1 rows have no reply" in str(build(rows))
+    assert "and 1 here have none" in str(build(rows))
     options = {"voices": [Hum()], "num_views": 1, "check": False}
     assert synthesize_views(rows, "answered", require_reply=True, **options)["transcript"] == ["Why?"]
     with pytest.raises(ValueError, match="every row"):

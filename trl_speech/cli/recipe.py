@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
     recipe = Recipe.read(argv[0])
     own, overrides = split_overrides(argv[1:])
     listed = ", ".join(f"{name} ({stage['command']})" for name, stage in recipe.stages.items())
-    about = {"description": recipe.description.replace("%", "%%"), "epilog": f"The stages are {listed}."}
+    about = {"description": recipe.description, "epilog": f"The stages are {listed}."}
     parser = Parser("recipe", _settings_class(recipe), RecipeArguments, usage=_USAGE, **about)
     settings, args = parser.parse_args_and_config(own)
     stages = recipe.plan(vars(settings), overrides, Path(args.output_dir).expanduser().absolute())

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -58,6 +58,13 @@ class Responder:
     def check(self, prompt: SpeechPrompt, max_new_tokens: int = 1) -> None:
         """Raise the `ValueError` that this prompt's audio would, as far as file headers reveal it."""
         self._reader(max_new_tokens).check(prompt)
+
+    def read_turn(self, prompt: SpeechPrompt, earlier: Prompt | None, max_new_tokens: int) -> Prompt:
+        """A conversation that has one more turn than `earlier`, whose clips are not decoded or encoded again."""
+        sounds = earlier.sounds if earlier else ()
+        turn = replace(prompt, messages=prompt.messages[-1:], clips=prompt.clips[len(sounds) :])
+        (added,) = self.read([turn if sounds else prompt], max_new_tokens)
+        return self._reader(max_new_tokens).with_sounds(prompt, sounds + added.sounds)
 
     def reply(
         self, prompts: Sequence[SpeechPrompt], max_new_tokens: int = 256, temperature: float = 0.0

@@ -5,13 +5,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..data.clips import Clip
 from ..data.columns import AUDIO_SUFFIXES
 from ..data.rows import Message, SpeechPrompt
-from ..evaluation.sources.models import Decoding, Outcome, as_source
+from ..evaluation.sources.models import Decoding, LocalModel, Outcome, as_source, seeded
 from .run import check_decoding
+
+if TYPE_CHECKING:
+    from ..engine.prompts import Prompt
+    from ..engine.responder import Responder
 
 # A word as a terminal writes a file that is dropped on it: within quotes, or with a backslash before each space.
 _WORD = re.compile(r"""(?<!\w)@?(?:"[^"]+"|'(?:[^']|'\\'')+')(?!\w)|(?:\\.|[^\s。，；：！？（）])+""")
@@ -46,6 +50,7 @@ class Conversation:
         """Forget every turn but the system's."""
         self.messages: list[Message] = [_turn("system", self._system)] if self._system else []
         self._clips: tuple[Clip, ...] = ()
+        self._read: Prompt | None = None
 
     def send(self, *parts: str | Clip) -> Outcome:
         """Add a turn, and give the model's `reply` to it. A string is text, and a `Path` or any other clip is audio.
@@ -55,15 +60,28 @@ class Conversation:
         if not parts:
             raise ValueError("A turn needs some text or a clip.")
         messages = [*self.messages, _turn("user", *parts)]
-        added = [part for part in parts if not isinstance(part, str)]
-        prompt = SpeechPrompt(messages, (*self._clips, *added), "This turn")
-        self._source.check(prompt)  # before a file of any size is read
-        prompt = replace(prompt, clips=(*self._clips, *map(_in_memory, added)))
-        (outcome,) = self._source.answer([prompt], replace(self._decoding, seed=self._decoding.seed + len(messages)))
+        prompt = SpeechPrompt(
+            messages, (*self._clips, *(part for part in parts if not isinstance(part, str))), "This turn"
+        )
+        decoding = replace(self._decoding, seed=self._decoding.seed + len(messages))
+        if isinstance(self._source, LocalModel):
+            outcome = self._answer_locally(self._source.responder, prompt, decoding)
+        else:
+            self._source.check(prompt)  # before a file of any size is read
+            prompt = replace(prompt, clips=tuple(map(_in_memory, prompt.clips)))
+            (outcome,) = self._source.answer([prompt], decoding)
         if outcome.reply is None:
             raise ValueError(f"{self._source.name} gave no reply: {outcome.error}")
         self.messages, self._clips = [*messages, _turn("assistant", outcome.reply)], prompt.clips
         return outcome
+
+    def _answer_locally(self, responder: "Responder", prompt: SpeechPrompt, decoding: Decoding) -> Outcome:
+        """Each clip is decoded and encoded only in the turn that brings it."""
+        read = responder.read_turn(prompt, self._read, decoding.max_completion_length)
+        with seeded(decoding):
+            (reply,) = responder.sample([read], decoding.max_completion_length, decoding.temperature)
+        self._read = read
+        return Outcome(reply.text, truncated=reply.truncated)
 
 
 def read_turn(line: str) -> list[str | Path]:

@@ -53,13 +53,12 @@ class ReplyFile:
         self.lines = [] if overwrite or not path.exists() else list(self._read())
 
     def _read(self) -> Iterator[Line]:
-        *whole, last = self.path.read_bytes().split(b"\n")
-        for number, text in enumerate([*whole, last], 1):
+        for number, text in enumerate(self.path.read_bytes().splitlines(keepends=True), 1):
             try:
                 line = json.loads(text) if text.strip() else None
             except ValueError:
-                if number > len(whole) and b'{"audio": "'.startswith(text[:11]):  # a kill cut it short
-                    return
+                if not text.endswith((b"\n", b"\r")) and b'{"audio": "'.startswith(text[:11]):
+                    return  # a kill cut the last line short
                 line = {}
             if line is None:
                 continue

@@ -56,8 +56,8 @@ class Report:
             summary += f"\n{self.test_rows:,} of those rows are in {Path(self.manifest).with_name(_TEST)} instead."
         if self.rows_without_reply:
             summary += (
-                f"\n{self.rows_without_reply:,} rows have no reply, which `sft` needs. To use it, build the views with "
-                "--fill_references, or with --require_reply to leave those rows out."
+                f"\n`sft` needs a reply in every row, and {self.rows_without_reply:,} here have none. To use it, build "
+                "the views with --fill_references, or with --require_reply to leave those rows out."
             )
         return summary
 
