@@ -95,6 +95,7 @@ def test_audio_question_answering(shell):
     assert all("accuracy" in run for run in reports("model", "train"))
 
 
+@pytest.mark.slow
 def test_a_stopped_transcription_recipe_ends_with_the_weights_of_an_unbroken_one(shell, monkeypatch):
     manifest(text="a tone")
     line, step = recipe("transcription", f"{TRANSCRIPTION} --train.save_steps 1"), SpeechSFTTrainer.training_step
@@ -116,6 +117,12 @@ def test_a_stopped_transcription_recipe_ends_with_the_weights_of_an_unbroken_one
     assert "changed since: learning_rate" in shell(f"{line} --train.learning_rate 1")[2]
     manifest(text="other words")
     assert "changed since: dataset_name" in shell(line)[2]
+
+
+def test_a_dry_run_ends_the_recipe_and_does_not_count_as_training(shell):
+    manifest(text="a tone")
+    status, printed, _ = shell(recipe("transcription", f"{TRANSCRIPTION} --train.dry_run --train.dry_run_steps 1"))
+    assert status == 0 and "saved no model" in printed and not list(Path().glob("out/*/*"))
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from pathlib import Path
 
 TRACEBACK = "--traceback"
 _PACKAGE = Path(__file__).parents[1]
+_REFUSALS = (ValueError, TypeError, OSError, ImportError)
 
 
 @contextmanager
@@ -33,13 +34,13 @@ def describe(error: Exception) -> str:
     """The error in one line. A refusal is its message, and anything else is a failure that may be a bug."""
     message = " ".join(str(error).split())
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    deliberate = (frame.line or "").startswith("raise ")
-    if deliberate and Path(frame.filename).is_relative_to(_PACKAGE):
-        return message
     if isinstance(error, OSError) and error.filename and error.strerror:
         message = f"{error.filename}: {error.strerror}."
-    refused = deliberate and (isinstance(error, ValueError) or "pip install" in message)
-    if refused or isinstance(error, OSError | ImportError):
+    is_ours = _was_meant(error) and Path(frame.filename).is_relative_to(_PACKAGE)
+    if is_ours and isinstance(error, _REFUSALS) and (error.__cause__ is None or _was_meant(error.__cause__)):
+        return message
+    is_refusal = _was_meant(error) and (isinstance(error, ValueError) or "pip install" in message)
+    if is_ours or is_refusal or isinstance(error, OSError | ImportError):
         return f"{message} ({TRACEBACK} shows where.)"
     # The run may have taken hours to get here, so nobody should have to repeat it to learn where it failed.
     with tempfile.NamedTemporaryFile("w", prefix="trl-speech-", suffix=".log", delete=False, errors="replace") as log:
@@ -48,6 +49,12 @@ def describe(error: Exception) -> str:
         f"unexpected {type(error).__name__} in {frame.filename}, line {frame.lineno}: {message} "
         f"(The traceback is in {log.name}, and {TRACEBACK} prints it.)"
     )
+
+
+def _was_meant(error: BaseException) -> bool:
+    """Whether a `raise` statement made the error, or a module was missing, and not an operation that went wrong."""
+    lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)]
+    return isinstance(error, ImportError) or not lines or lines[-1].startswith("raise ")
 
 
 def _reader_has_left() -> bool:

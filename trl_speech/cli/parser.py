@@ -23,7 +23,7 @@ class _Formatter(argparse.HelpFormatter):
         name = next(each for each in action.option_strings if each.startswith("--"))
         if action.choices:
             return f"{name} {{{','.join(map(str, action.choices))}}}"
-        return name + {0: "", "?": "", "+": " VALUE..."}.get(action.nargs, " VALUE")  # type: ignore[arg-type]
+        return name + {0: "", "?": "", "+": " VALUE..."}.get(action.nargs, " VALUE")
 
     def _get_help_string(self, action: argparse.Action) -> str:
         if action.nargs == 0 and action.const is False:
@@ -48,7 +48,8 @@ class Parser(TrlParser):
             general.add_argument(flag, action=action, default=argparse.SUPPRESS, help=help)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        print(f"{self.prog}: error: {message}", file=sys.stderr)
+        raise SystemExit(2)
 
     def parse_args_and_config(self, args: Iterable[str] | None = None, **options: Any) -> Any:
         import yaml

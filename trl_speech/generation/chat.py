@@ -60,9 +60,8 @@ class Conversation:
         if not parts:
             raise ValueError("A turn needs some text or a clip.")
         messages = [*self.messages, _turn("user", *parts)]
-        prompt = SpeechPrompt(
-            messages, (*self._clips, *(part for part in parts if not isinstance(part, str))), "This turn"
-        )
+        added = [part for part in parts if not isinstance(part, str)]
+        prompt = SpeechPrompt(messages, (*self._clips, *added), "This turn")
         decoding = replace(self._decoding, seed=self._decoding.seed + len(messages))
         if isinstance(self._source, LocalModel):
             outcome = self._answer_locally(self._source.responder, prompt, decoding)

@@ -79,7 +79,7 @@ def replies(
                     prompts = [request.prompt for request in batch.values()]
                     outcomes = _answer(source, prompts, replace(decoding, seed=seed))
                     for (place, request), outcome in zip(batch.items(), outcomes, strict=True):
-                        about = {"prompt": request.text, "id": request.id, "view": request.view}
+                        about: Line = {"prompt": request.text, "id": request.id, "view": request.view}
                         done[place] = Generation(request.name(folder), **vars(outcome), **about)
                     if file:
                         file.append(done[at].to_line() | run | {REPLY_KEY: _hash(each)} for at, each in batch.items())
