@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import unquote, urlparse
 
@@ -66,10 +67,19 @@ def clip_seconds(clip: Clip, sampling_rate: int = 16000) -> float | None:
         source = _source(clip, sampling_rate)
         if isinstance(source, _Samples):
             seconds: float | None = len(source.cut(segment)) / source.rate
+        elif isinstance(source, str) and os.path.isfile(source):
+            status = os.stat(source)
+            seconds = _file_seconds(source, segment, (status.st_ino, status.st_size, status.st_mtime_ns))
         else:
             seconds = header_seconds(source, segment)
         recipe = _recipe(clip)
     return recipe.rendered_seconds(seconds, sampling_rate) if recipe and seconds else seconds
+
+
+@lru_cache(maxsize=64)
+def _file_seconds(path: str, segment: Segment, stamp: tuple[int, ...]) -> float | None:
+    """A row's augmented views share one file. `stamp` keeps an edited file from being stale."""
+    return header_seconds(path, segment)
 
 
 def redraw(clip: Clip, epoch: int) -> Clip:
