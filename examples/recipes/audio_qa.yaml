@@ -5,6 +5,7 @@ description: Audio question answering by GRPO, from questions with known answers
 settings:
   dataset_name: ???  # rows such as {"audio": "a.wav", "question": "...", "choices": [...], "answer": "..."}
   model_name_or_path: Qwen/Qwen2-Audio-7B-Instruct
+  model_family:
   dataset_config:
   audio_root:
   columns:
@@ -17,6 +18,7 @@ stages:
   train:
     command: grpo
     model_name_or_path: $model_name_or_path
+    model_family: $model_family
     <<: &shared
       dataset_name: $dataset_name
       dataset_config: $dataset_config
@@ -39,4 +41,5 @@ stages:
   report:
     command: eval
     model_name_or_path: [$model_name_or_path, $train]
+    model_family: $model_family
     <<: *shared

@@ -5,6 +5,7 @@ description: ParaBridge, from a folder of unlabelled recordings to a report.
 settings:
   dataset_name: ???
   model_name_or_path: Qwen/Qwen2-Audio-7B-Instruct
+  model_family:
   scaffold: voice  # voice, background, voice_zh, background_zh, or your own text
   prompt:
   unlabelled: true  # give `--unlabelled false` with a manifest
@@ -16,6 +17,7 @@ stages:
   train:
     command: parabridge
     model_name_or_path: $model_name_or_path
+    model_family: $model_family
     <<: &shared
       dataset_name: $dataset_name
       scaffold: $scaffold
@@ -36,4 +38,5 @@ stages:
   report:
     command: eval
     model_name_or_path: [$model_name_or_path, $train]
+    model_family: $model_family
     <<: *shared

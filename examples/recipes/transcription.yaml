@@ -5,6 +5,7 @@ description: Transcription that holds up in noise, from recordings with their wo
 settings:
   dataset_name: ???  # rows such as {"audio": "a.wav", "text": "the words"}, or a corpus such as Common Voice
   model_name_or_path: Qwen/Qwen2-Audio-7B-Instruct
+  model_family:
   dataset_config:
   audio_root:
   columns:
@@ -15,6 +16,7 @@ stages:
   train:
     command: sft
     model_name_or_path: $model_name_or_path
+    model_family: $model_family
     <<: &data
       dataset_name: $dataset_name
       dataset_config: $dataset_config
@@ -36,4 +38,5 @@ stages:
   report:
     command: eval
     model_name_or_path: [$model_name_or_path, $train]
+    model_family: $model_family
     <<: *data

@@ -5,6 +5,7 @@ description: VIRBA, from a text file of one instruction a line to a report.
 settings:
   dataset_name: ???
   model_name_or_path: Qwen/Qwen2-Audio-7B-Instruct
+  model_family:
   judge_model: Qwen/Qwen2.5-7B-Instruct  # it runs in the same process, unless judge_base_url names its server
   judge_base_url:
   test_share: 0.1
@@ -24,6 +25,7 @@ stages:
   warmup:
     command: sft
     model_name_or_path: $model_name_or_path
+    model_family: $model_family
     dataset_name: $views
     learning_rate: 1.0e-4
     lr_scheduler_type: cosine
@@ -41,6 +43,7 @@ stages:
   train:
     command: grpo
     model_name_or_path: $warmup
+    model_family: $model_family
     dataset_name: $views
     reward_funcs: virba
     judge_model: $judge_model
@@ -54,6 +57,7 @@ stages:
   report:
     command: eval
     model_name_or_path: [$model_name_or_path, $warmup, $train]
+    model_family: $model_family
     dataset_name: $views
     judge_model: $judge_model
     judge_base_url: $judge_base_url

@@ -49,9 +49,16 @@ class FamilyArguments:
 
     _argument_group_name = "the model"
 
+    model_family: str | None = option(None, "Your own subclass of `Family`, as a .py file or a dotted import path.")
     audio_tokenizer: str | None = option(
         None, "MiMo-Audio's audio tokenizer, as a folder or Hub id. By default the model's own, or the released one."
     )
+
+    def __post_init__(self) -> None:
+        if self.model_family:
+            from ..models import import_family
+
+            import_family(self.model_family)
 
     def loading(self) -> dict[str, Any]:
         """The keywords for `from_pretrained`."""
