@@ -22,7 +22,7 @@ _CACHED_FILES = 128
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which effects a view has, and what their settings are drawn from. `docs/augmentation.md` gives the format."""
+    """Which effects a view has, and what their settings are drawn from. `docs/formats.md` gives the format."""
 
     seed: int
     effects: Sequence[str]

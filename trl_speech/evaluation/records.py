@@ -22,7 +22,7 @@ class Record:
     """A reply that failed has `reply=None` and an `error`. `cue` is "" on a control row and None in a set without cues.
 
     With several columns to group by, `groups` has a "column=value" for each, and `group` is all of them together.
-    `marks` holds the verdicts from which every score is computed; docs/evaluation.md lists them.
+    `marks` holds the verdicts from which every score is computed; docs/formats.md lists them.
     """
 
     row: int

@@ -1,4 +1,4 @@
-"""The output folder. docs/evaluation.md describes each file."""
+"""The output folder. docs/formats.md describes each file."""
 
 import json
 import os
