@@ -33,6 +33,7 @@ import trl_speech
 from benchmarks import plain, workloads
 from tests import tiny
 from trl_speech.data.clips import load_audio, pack_clip
+from trl_speech.models import Generic
 
 SCAFFOLD = "Heed the voice, and fit your reply to who is speaking."
 TRAINERS = {
@@ -46,6 +47,9 @@ WITHOUT = {
     "no-tree": {"engine.decoding.loop._as_tree": lambda *_: False},
     "no-onednn": {"models.onednn._AVAILABLE": False},
     "no-overlap": {"trainers.bridge.pacing.PacedTrainer._reads_ahead": False, "judge.client.Judge.is_server": False},
+    # The same model on the paths that a model with no adapter of its own takes.
+    "generic": {"models.loading.family_of": lambda _: Generic},
+    "slow": {"models.loading.plan_obstacle": lambda _: "the benchmark asks for it"},
 }
 QWEN2_AUDIO_7B = {
     "text": {
@@ -160,6 +164,7 @@ def run_ours(options, model, processor, lora, rows, rewards, clock, folder):
     waiting = (times["data"] + times.get("rewards", 0)) / sum(times.values())
     phases = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in times.items())
     remarks = [f"{phases}: the model waits for {waiting:.1%}"]
+    remarks.append(f"{type(trainer.family).__name__}, on the {'slow' if trainer.family.slow_path else 'fast'} path")
     if groups:
         remarks.append(workloads.agreement(groups))
     elif "sampling" in times:
@@ -295,6 +300,9 @@ def main(argv=None):
         if side != "ours":
             our_seconds, our_peak = results["ours"]
             print(f"{seconds / our_seconds:.2f}x as fast as {side}, in {our_peak / peak:.2f} of the memory")
+    for side in ("generic", "slow") if "plain" in results else ():
+        if side in results:
+            print(f"{side}: {results['plain'][0] / results[side][0]:.2f}x as fast as plain")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def folder(tmp_path_factory):
 
 @cache
 def saved(folder):
-    return load_model(folder).state_dict()
+    return dict(load_model(folder).requires_grad_(False).named_parameters())
 
 
 def errors(folder, engine, name):

@@ -8,8 +8,9 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from tests import stock
+from tests.planted import FAULTS, crash, dropped_clip, wrong_scale
 from tests.tiny import TEXT, noise, qwen2_audio
-from tests.tiny_families import FAMILIES, build, checkpoint
+from tests.tiny_families import FAMILIES, Tiny, build, checkpoint
 from tests.tiny_generic import GENERIC
 from tests.training import METHODS, QUIET, build_trainer, lora, train, views_dataset
 from trl_speech import CrossAcousticDistillationConfig, CrossAcousticDistillationTrainer
@@ -20,44 +21,12 @@ from trl_speech.engine.decoding.sampler import SamplingParams
 from trl_speech.engine.network import Network
 from trl_speech.engine.prompts import PromptReader
 from trl_speech.engine.proof import find_fault
-from trl_speech.models import Family, Generic, Qwen2Audio
-from trl_speech.models.head import LogitScaling
+from trl_speech.models import Generic, Qwen2Audio
 from trl_speech.models.loading import load_family, load_model
 from trl_speech.trainers.bridge import base
 
 pytestmark = pytest.mark.usefixtures("stand_ins")
 PROMPT = SpeechPrompt(stock.ask("What?"), (noise(1.3),))
-
-
-def wrong_scale(patch, kind):
-    patch.setattr(kind, "logit_scaling", property(lambda _: LogitScaling(1.25), lambda *_: None), raising=False)
-    return "log-probabilities"
-
-
-def shifted_positions(patch, kind):
-    decode = Network._decode
-    patch.setattr(Network, "_decode", lambda net, x, at, plan: decode(net, x, at + (at > 20), plan))
-    return "positions"
-
-
-def dropped_clip(patch, kind):
-    features = kind.features
-    patch.setattr(kind, "features", lambda family, samples: features(family, 0 * samples))
-    return "audio embeddings"
-
-
-def lost_token(patch, kind):
-    expand = kind.expand
-    patch.setattr(kind, "expand", lambda *args: expand(*args)[1:])
-    return "other tokens"
-
-
-def crash(patch, kind):
-    patch.setattr(kind, "encode", Family.encode)
-    return "cannot run it"
-
-
-FAULTS = [wrong_scale, shifted_positions, dropped_clip, lost_token, crash]
 
 
 def fault_of(tiny, dtype=torch.float32, prompt=PROMPT):
@@ -82,6 +51,15 @@ def test_an_honest_model_passes(name, dtype):
 def test_a_planted_fault_is_named(name, kind, plant, dtype, monkeypatch):
     named = plant(monkeypatch, kind)
     assert named in fault_of(build(name), dtype)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_deep_model_that_amplifies_rounding_passes_and_its_faults_do_not(seed, monkeypatch):
+    text = {**TEXT, "num_hidden_layers": 30, "hidden_size": 128, "intermediate_size": 256}
+    tiny, prompt = Tiny(*qwen2_audio(text)), SpeechPrompt(stock.ask("What?"), (noise(2, seed),))
+    assert fault_of(tiny, torch.bfloat16, prompt) is None
+    named = FAULTS[seed](monkeypatch, Qwen2Audio)
+    assert named in fault_of(tiny, torch.bfloat16, prompt)
 
 
 def test_a_layer_that_mixes_neighbouring_tokens_is_caught():

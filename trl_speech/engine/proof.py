@@ -24,6 +24,7 @@ _REPLY = "Yes, I heard it: the speaker asks about a journey home."
 _REPLY_TOKENS = 12
 # The relative errors that rounding may explain. docs/models.md says how they were calibrated.
 TOLERANCES = {torch.float32: 0.001, torch.float16: 0.015, torch.bfloat16: 0.1}
+_MARGIN = 2
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,28 @@ class Comparison:
     Attributes:
         embeddings: the error in the decoder's input at the audio's tokens.
         log_probs: the error over the whole vocabulary, against the spread of the log-probabilities.
+        spread: the error in that spread, which rounding hardly moves and a wrong scale does.
     """
 
     same_ids: bool
     same_positions: bool = True
     embeddings: float = 0.0
     log_probs: float = 0.0
+    spread: float = 0.0
 
-    def fault(self, tolerance: float) -> str | None:
+    def fault(self, tolerance: float, sensitivity: float = 0.0) -> str | None:
+        """`sensitivity` is how far the stock log-probabilities move when the decoder's input is rounded otherwise."""
         if not self.same_ids:
             return "the engine's prompt has other tokens than the stock processor's"
         if not self.same_positions:
             return "the engine gives its tokens other positions than the stock forward does"
-        for name, error in (("audio embeddings", self.embeddings), ("log-probabilities", self.log_probs)):
-            if not error <= tolerance:
-                return f"the engine's {name} are {error:.1%} off the stock forward's, and {tolerance:.1%} is allowed"
+        for name, error, allowed in (
+            ("audio embeddings", self.embeddings, tolerance),
+            ("log-probabilities", self.log_probs, max(tolerance, _MARGIN * sensitivity)),
+            ("log-probabilities", self.spread, tolerance),
+        ):
+            if not error <= allowed:
+                return f"the engine's {name} are {error:.1%} off the stock forward's, and {allowed:.1%} is allowed"
         return None
 
 
@@ -72,7 +80,12 @@ def find_fault(network: Network, prompt: SpeechPrompt) -> str | None:
         if not expected.logits.isfinite().any():
             return None  # the model is broken on any path, and sampling says so
         try:
-            return _compare(network, theirs, expected).fault(tolerance(network))
+            found, dtype = _compare(network, theirs, expected), _coarsest(network)
+            if not found.fault(TOLERANCES[dtype]):
+                return None
+            # Some models amplify rounding far more than those on which the tolerances were set.
+            nudged = _stock_pass(network, theirs, nudge=torch.finfo(dtype).eps)
+            return found.fault(TOLERANCES[dtype], _log_prob_error(nudged, expected))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -97,8 +110,8 @@ def take_slow_path(family: Family, reason: str | None, say: bool = True) -> None
         )
 
 
-def tolerance(network: Network) -> float:
-    """That of the coarsest type in use. Quantised layers may round by their batch."""
+def _coarsest(network: Network) -> torch.dtype:
+    """The type in use that rounds the most. Quantised layers may round by their batch."""
     kind = network.device.type
     dtypes = {weight.dtype for weight in network.model.parameters()}
     if torch.is_autocast_enabled(kind):
@@ -107,7 +120,7 @@ def tolerance(network: Network) -> float:
         dtypes.add(torch.bfloat16)
     if kind == "cuda":  # convolutions, and perhaps products, run in TF32, which has the digits of float16
         dtypes.add(torch.float16)
-    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+    return max(dtypes & TOLERANCES.keys(), key=TOLERANCES.__getitem__, default=torch.float32)
 
 
 @dataclass(frozen=True)
@@ -138,9 +151,9 @@ def _reply(network: Network) -> list[int]:
     return network.family.chat.tokenizer(_REPLY, add_special_tokens=False)["input_ids"][:_REPLY_TOKENS]
 
 
-def _stock_pass(network: Network, prompt: Prompt) -> _Pass:
+def _stock_pass(network: Network, prompt: Prompt, nudge: float = 0.0) -> _Pass:
     reply = _reply(network)
-    with _first_layer(network) as given:
+    with _first_layer(network, nudge) as given:
         logits = stock_forward(network, prompt, torch.tensor([reply[:-1]])).logits[0, -len(reply) :]
     return _Pass(logits, *given)
 
@@ -162,8 +175,12 @@ def _compare(network: Network, stock: Prompt, theirs: _Pass) -> Comparison:
     if theirs.positions is not None and ours.positions is not None:
         same = bool(ours.positions[..., path].to(theirs.positions).eq(theirs.positions).all())
     heard = _error(ours.states[..., path[audio], :], theirs.states[..., audio, :]) if len(audio) else 0.0
-    centred = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (ours.logits, theirs.logits))
-    return Comparison(True, same, heard, _error(*centred))
+    spread = _error(*(one.logits.float().std(-1, keepdim=True) for one in (ours, theirs)))
+    return Comparison(True, same, heard, _log_prob_error(ours, theirs), spread)
+
+
+def _log_prob_error(ours: _Pass, theirs: _Pass) -> float:
+    return _error(*(one.logits.float() - one.logits.float().mean(-1, keepdim=True) for one in (ours, theirs)))
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
@@ -174,12 +191,18 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
 
 
 @contextmanager
-def _first_layer(network: Network) -> Iterator[list[Any]]:
-    """Gets the states and the positions that the decoder's first layer is given."""
+def _first_layer(network: Network, nudge: float = 0.0) -> Iterator[list[Any]]:
+    """Gets the states and the positions that the decoder's first layer is given, and moves each state by `nudge`."""
     given: list[Any] = []
 
-    def keep(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        given[:] = args[0] if args else kwargs["hidden_states"], kwargs.get("position_ids")
+    def keep(layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        states = args[0] if args else kwargs["hidden_states"]
+        given[:] = states, kwargs.get("position_ids")
+        if not nudge:
+            return None
+        signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], states.shape)).to(states)
+        nudged = states * (1 + nudge * signs)
+        return ((nudged, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": nudged})
 
     with network.decoder.layers[0].register_forward_pre_hook(keep, with_kwargs=True):
         yield given

@@ -84,14 +84,15 @@ def stock_sample(network: Network, prompts: Sequence[Prompt], sampling: Sampling
     return [ids[: next((i + 1 for i, token in enumerate(ids) if token in stops), None)] for ids in replies]
 
 
-def _in_step(network: Network, prompts: list[Prompt], audible: bool) -> Iterator[Prompt]:
+def _in_step(network: Network, prompts: list[Prompt], audible: bool) -> list[Prompt]:
     """The prompts, and stand-ins, such that every process passes as many with audio and as many without."""
+    ordered = []
     for with_audio in (True, False):
         own = [prompt for prompt in prompts if bool(prompt.sounds) == with_audio]
         least = (audible or network.lockstep) if with_audio else not (prompts or audible)
-        yield from own
-        for _ in range(network.all_reduce_max(max(len(own), int(least))) - len(own)):
-            yield network.shortest_prompt(with_audio)
+        lacking = network.all_reduce_max(max(len(own), int(least))) - len(own)
+        ordered += own + [network.shortest_prompt(with_audio) for _ in range(lacking)]
+    return ordered
 
 
 def _repeated(network: Network, prompt: Prompt, rows: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the engine needs to know about a family of speech models."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -42,6 +43,8 @@ class Family:
     """These three name modules under the backbone."""
     max_seconds: float
     """The longest clip that the model hears whole."""
+    max_seconds_sharded = math.inf
+    """The same under ZeRO-3 and FSDP, where a longer clip would call the encoder more often than other processes do."""
     min_samples: int = 321
     """The shortest clip that gives a token."""
     encoder_trains: ClassVar[bool] = True

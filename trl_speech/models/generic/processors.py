@@ -38,7 +38,7 @@ def load_processor(path: str, **kwargs: Any) -> Any:
         if not (parts := [name for name in _OWN_FILES if stock and name in stock.get_attributes()]):
             raise
 
-    class Blind(stock):  # type: ignore[misc, valid-type]
+    class Blind(stock):
         def check_argument_for_proper_class(self, name: str, argument: Any) -> Any:
             return None if name in parts else super().check_argument_for_proper_class(name, argument)
 

@@ -56,6 +56,10 @@ class VibeVoiceAsr(Generic):
     chat_class = _VibeVoiceChat
     forward_options: ClassVar[dict[str, Any]] = {"sample": False}  # else every pass would hear other random noise
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.max_seconds_sharded = self.config.acoustic_tokenizer_chunk_size / self.sampling_rate
+
     def write_out(self, text: str, lengths: Sequence[int]) -> str:
         for length in lengths:
             text = text.replace(self.processor.audio_duration_token, f"{length / self.sampling_rate:.2f}", 1)

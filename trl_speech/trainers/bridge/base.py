@@ -128,11 +128,12 @@ class SpeechTrainer(Trainer):
         if self._proved or not specimens:
             return
         self._proved = True
-        work = partial(find_fault, prompt=min(specimens, key=unsuitability))
+        specimen = min(specimens, key=unsuitability)
         for model, family in self._speech_models():
-            with torch.no_grad():
-                fault = self._run(model, work, None if family is self.family else family)
-            take_slow_path(family, next(filter(None, gather_object([fault])), None), self.args.process_index == 0)
+            with torch.no_grad():  # ZeRO-3 takes a list, but no string, for a forward's output
+                own = None if family is self.family else family
+                faults = self._run(model, lambda network: [find_fault(network, specimen)], own)
+            take_slow_path(family, next(filter(None, gather_object(faults)), None), self.args.process_index == 0)
 
     def _speech_models(self) -> list[tuple[Any, Family]]:
         """The trainer's models that have a family of their own."""

@@ -66,6 +66,8 @@ class Policy:
         hub = hub_options(options)
         family = load_family(model, processor, path, getattr(args, "chat_template_kwargs", None), **hub)
         merge_shipped_adapter(model, type(family))
+        if uses_zero3(args) or args.fsdp:
+            family.max_seconds = min(family.max_seconds, family.max_seconds_sharded)
         # TRL checkpoints activations by default, and Granite Speech refuses although its decoder can.
         bare = base_of(model)
         bare.supports_gradient_checkpointing |= family.decoder(backbone_of(bare)).supports_gradient_checkpointing
