@@ -17,8 +17,8 @@ from trl_speech.data.clips import load_audio
 
 WINDOW = 24
 GENERIC = ["qwen3_asr", "glmasr", "musicflamingo", "vibevoice_asr", "moss", "omniasr", "granite_speech"]
-GENERIC += ["granite_speech_plus", "phi4_multimodal", "gemma3n", "gemma4", "gemma4_unified"]
-SLOW = ["nemotron"]
+GENERIC += ["granite_speech_plus", "phi4_multimodal", "gemma3n", "gemma4", "gemma4_unified", "apertus", "muse_spark"]
+SLOW = ["nemotron", "nemotron_omni"]
 
 _LAYERS = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 _LAYERS |= {"initializer_range": 0.2}
@@ -53,6 +53,12 @@ class _Settings(t.utils.PushToHubMixin):
 
     def __init__(self, **settings):
         self.to_dict = settings.copy
+
+
+def _vision(kind):
+    return _Settings(image_processor_type=f"{kind}ImageProcessor"), _Settings(
+        video_processor_type=f"{kind}VideoProcessor"
+    )
 
 
 def _decoder(kind, tokenizer, text):
@@ -289,10 +295,7 @@ def gemma3n(text):
 
 def _gemma4(kind, extractor, text, audio, **decoder):
     tokenizer, template, ids = _gemma_tokenizer()
-    image, video = (
-        _Settings(image_processor_type=f"{kind}ImageProcessor"),
-        _Settings(video_processor_type=f"{kind}VideoProcessor"),
-    )
+    image, video = _vision(kind)
     processor = _blind(getattr(t, f"{kind}Processor"), extractor, image, tokenizer, video, template)
     wide = {index: {"head_dim": 16, "num_key_value_heads": 1} for index in (1, 3)}  # as the released global layers
     config = getattr(t, f"{kind}Config")(
@@ -316,23 +319,96 @@ def gemma4_unified(text):
     return _gemma4("Gemma4Unified", t.Gemma4UnifiedAudioFeatureExtractor(), text, {})
 
 
+def _mamba(tokenizer, text):
+    mamba = {"layers_block_type": ["linear_attention", "full_attention", "mlp"], "chunk_size": 16}
+    mamba |= {"ssm_state_size": 4, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 1}
+    return _decoder("nemotron_h", tokenizer, {k: v for k, v in text.items() if k != "num_hidden_layers"} | mamba)
+
+
 def nemotron(text):
     """Nemotron 3.5 Transcribe, whose decoder has Mamba layers."""
     tokenizer = _tokenizer(["<|audio|>"])
     extractor = t.NemotronAsrStreamingFeatureExtractor(feature_size=128)
     processor = t.Nemotron3_5TranscribeProcessor(extractor, tokenizer, byte_tokenizer(), _template("<|audio|>"))
     layers = {**_LAYERS, "num_key_value_heads": 2}
-    mamba = {"layers_block_type": ["linear_attention", "full_attention", "mlp"]}
-    mamba |= {"ssm_state_size": 4, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 1, "chunk_size": 16}
     diarization = {"audio_config": dict(layers), "head_config": {"hidden_size": 8, "audio_hidden_size": 16}}
-    text = {name: value for name, value in text.items() if name != "num_hidden_layers"}
     config = t.Nemotron3_5TranscribeConfig(
         audio_config={"asr_config": dict(layers), "diarization_config": diarization},
-        text_config=_decoder("nemotron_h", tokenizer, {**text, **mamba}),
+        text_config=_mamba(tokenizer, text),
         word_timestamp_config={**layers, "vocab_size": 8, "blank_token_id": 7},
         audio_token_id=processor.audio_token_id,
     )
     return t.Nemotron3_5TranscribeForConditionalGeneration(config), processor
+
+
+def nemotron_omni(text):
+    """It has no `.model`, its decoder holds the head, and its plain projector is the one for images."""
+    tokenizer = _tokenizer(["<so_embedding>", "<so_start>", "<so_end>", "<image>", "<video>"])
+    image, video = _vision("NemotronH_Omni_Reasoning_V3")
+    parts = image, video, tokenizer, t.ParakeetFeatureExtractor()
+    processor = _blind(t.NemotronH_Omni_Reasoning_V3Processor, *parts, _template("<so_embedding>"))
+    audio = {**_LAYERS, "subsampling_conv_channels": 4, "projection_hidden_size": 16, "projection_bias": False}
+    audio |= dict.fromkeys(("dropout", "layerdrop", "activation_dropout", "attention_dropout"), 0.0)
+    config = t.NemotronH_Omni_Reasoning_V3_Config(
+        audio_config={"model_type": "parakeet_encoder", **audio},
+        text_config=_mamba(tokenizer, text),
+        vision_config={
+            "hidden_size": 8,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "max_img_size": 32,
+            "video_temporal_patch_size": 2,
+        },
+        **{"projector_hidden_size": 8, "vision_hidden_size": 8},
+        **{f"{kind}_token_id": getattr(processor, f"{kind}_token_id") for kind in ("audio", "image", "video")},
+    )
+    return t.NemotronH_Omni_Reasoning_V3(config), processor
+
+
+def apertus(text):
+    """A codec's ids go through the decoder's own table, and the head is narrower than that table."""
+    roles = ("image_wrapper", "eol", "boi", "eoi", "boa", "eoa", "image", "audio")
+    tokenizer = _tokenizer(**{role: f"<|{role}|>" for role in roles})
+    parts = _vision("Apertus1p5")[0], t.WavTokenizerFeatureExtractor(), tokenizer
+    size = len(tokenizer)
+    vision = {"codebook_size": 4, "embed_dim": 4, "latent_channels": 32, "base_channels": 32, "num_res_blocks": 1}
+    config = t.Apertus1p5Config(
+        text_config={**text, "vocab_size": size + 68, "output_vocab_size": size - 2},
+        vision_config={**vision, "channel_multiplier": [1], "attn_resolutions": []},
+        audio_config={"num_filters": 2, "hidden_size": 8, "codebook_size": 64, "codebook_dim": 8, "num_lstm_layers": 1},
+        **{"image_token_id": tokenizer.image_token_id, "audio_token_id": tokenizer.audio_token_id},
+        **{"image_token_offset": size, "audio_token_offset": size + 4},
+    )
+    return t.Apertus1p5ForConditionalGeneration(config), _blind(t.Apertus1p5Processor, *parts, _template("<|audio|>"))
+
+
+def muse_spark(text):
+    """A mixture of experts with a window, a logit scale and a cap. Its encoder holds its projector."""
+    tokenizer = _tokenizer(["<|audio|>", "<|soft_audio_start|>", "<|soft_audio_end|>", "<|patch|>", "<|video|>"])
+    parts = *_vision("MuseSpark"), tokenizer, t.MuseSparkFeatureExtractor()
+    processor = _blind(t.MuseSparkProcessor, *parts, _template("<|audio|>"))
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "moe_hidden_size": 8}
+    config = t.MuseSparkConfig(
+        text_config={
+            **text,
+            **experts,
+            "vocab_size": len(tokenizer),
+            "head_dim": 8,
+            "sliding_window": WINDOW,
+            "output_multiplier": 0.8,
+            "final_logit_softcapping": 5.0,
+        },
+        vision_config={**_LAYERS, "pos_emb_height": 2, "pos_emb_width": 2},
+        audio_config={
+            "hidden_sizes": [4] * 4,
+            "depths": [1] * 4,
+            "out_hidden_size": text["hidden_size"],
+            "initializer_range": 0.2,
+        },
+        **{"out_hidden_size": 64, "projector_hidden_size": 8},
+        **{f"{kind}_token_id": getattr(processor, f"{kind}_token_id") for kind in ("audio", "image", "video")},
+    )
+    return t.MuseSparkForConditionalGeneration(config), processor
 
 
 def inputs(processor, messages, clips):

@@ -98,7 +98,7 @@ def test_what_replies_begin_with_passes_through_the_model_once(tiny, family):
 def test_every_clip_length_gives_the_stock_tokens_and_scores(tiny, family):
     lengths = [family.min_samples, 1000, 15999, 16000, 16001, 16160, 32000, 32160, 32320, 32480, 479700, 480000]
     lengths += [480001, 480321, 500000] if family.heard_samples(500000) == 500000 else []
-    lengths = lengths[1::2] if family.projects_each_clip else lengths
+    lengths = [lengths[0], *lengths[3::2]] if family.projects_each_clip else lengths
     prompts = [SpeechPrompt(stock.ask(), (noise(length / 16000),)) for length in lengths]
     read = PromptReader(family).read(prompts)
     with torch.no_grad():
@@ -157,7 +157,7 @@ def test_samples_that_share_a_cache_row_see_only_themselves(tiny, family):
     with torch.no_grad():
         for prompt, reply in zip(prompts, replies, strict=True):
             logits = tiny.logits(prompt, reply)
-            logits[:, family.media_token_ids()] = -torch.inf
+            logits[:, [index for index in family.media_token_ids() if index < logits.shape[1]]] = -torch.inf
             assert (logits.topk(2).indices == torch.tensor(reply)[:, None]).any(1).all()
 
 

@@ -1,10 +1,12 @@
 """What the generic family, and each model on it, must get right beyond equal scores."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 from peft import LoraConfig, PeftModel
@@ -13,7 +15,7 @@ from tests import stock
 from tests.tiny import noise
 from tests.tiny_families import build, checkpoint, shipping_checkpoint
 from tests.tiny_generic import GENERIC
-from tests.training import Recorder, build_trainer, lora, train, twin, views_dataset
+from tests.training import Recorder, build_trainer, count_calls, lora, train, twin, views_dataset
 from trl_speech import export_model
 from trl_speech.data.rows import SpeechPrompt
 from trl_speech.engine import Responder, responder
@@ -109,6 +111,13 @@ def test_a_frozen_encoder_runs_once_a_clip_while_the_projector_trains(name, rele
     assert any(value.any() for key, value in gradients.items() if trainer.family.projector[0] in key)
 
 
+def test_a_frozen_codec_encodes_a_clip_once(released, tmp_path):
+    trainer = build_trainer("grpo", released("apertus"), tmp_path, views_dataset(2), lora(), num_views=2)
+    calls = count_calls(base_of(trainer.model).model.audio_tokenizer.encoder)
+    trainer.train()
+    assert len(calls) == 2
+
+
 @pytest.mark.parametrize("name", GENERIC)
 def test_a_users_control_tokens_stay_text_on_both_paths(name):
     tiny = build(name)
@@ -197,6 +206,18 @@ def test_a_processor_without_its_vision_libraries_saves_their_settings(released,
     load_family(load_model(released("gemma4"))).processor.save_pretrained(tmp_path)
     before, after = (json.loads(Path(f, "processor_config.json").read_text()) for f in (released("gemma4"), tmp_path))
     assert after == before and "video_processor" in after
+
+
+def test_the_model_cards_example_runs(shipping, tmp_path, monkeypatch, capsys):
+    trainer = build_trainer("sft", shipping[0], tmp_path / "run", peft=lora())
+    trainer.save_model()
+    trainer.create_model_card()
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("question.wav", noise(1), 16000, subtype="FLOAT")
+    capsys.readouterr()
+    exec(re.search(r"```python\n(.*?)```", (tmp_path / "run" / "README.md").read_text(), re.S)[1], {})
+    (expected,) = Responder(shipping[0]).reply([SpeechPrompt(stock.ask(), (noise(1),))])
+    assert capsys.readouterr().out == expected.text + "\n"
 
 
 def test_longrope_is_held_to_the_length_at_which_a_batch_cannot_change_it():

@@ -60,8 +60,10 @@ def rows(tmp_path_factory):
 
 def make_trainer(method, model, lora, rows, folder):
     kind, options, arguments = METHODS[method]
-    if any(name in model for name in ("vibevoice_asr", "gemma4_unified")):
+    if any(name in model for name in ("vibevoice_asr", "gemma4_unified", "apertus")):
         options = {**options, "train_audio_encoder": False}
+    if any(name in model for name in ("apertus", "muse_spark")):
+        options = {**options, "train_projector": False}
     sizes = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
     args = kind.config_class(str(folder), learning_rate=0.01, use_cpu=True, bf16=False, **sizes, **options)
     peft_config = LoraConfig(r=2, target_modules="all-linear") if lora else None
@@ -76,7 +78,7 @@ RUNS = [(name, "lora", method) for name in FAMILIES for method in METHODS]
 RUNS += [(name, "full", method) for name in OMNI for method in METHODS]
 RUNS += [(name, "lora", method) for name in GENERIC + SLOW for method in ("grpo", "sft")]
 RUNS += [(name, "full", "sft") for name in ("gemma3n", "granite_speech", "phi4_multimodal", "qwen3_asr")]
-RUNS += [(name, "lora", method) for name in ("gemma4", *SLOW) for method in ("parabridge", "dpo")]
+RUNS += [(name, "lora", method) for name in ("gemma4", "nemotron") for method in ("parabridge", "dpo")]
 
 
 @pytest.mark.filterwarnings("error:.*could not be checked", "ignore:.*slow path")

@@ -1,6 +1,7 @@
 """Run a speech model over a layout: encoder, projector, decoder."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -81,7 +82,7 @@ class Network:
 
     def banned_ids(self) -> list[int]:
         """The tokens that a reply never has. A head may be too narrow to give them anyway."""
-        width = self.model.get_output_embeddings().out_features
+        width = getattr(self.model.get_output_embeddings(), "out_features", math.inf)
         return [index for index in self.family.media_token_ids() if index < width]
 
     def at_head(self, work: Callable[[Tensor, Head], Any], hidden: Tensor) -> Any:

@@ -47,7 +47,7 @@ class Family:
     """The same under ZeRO-3 and FSDP, where a longer clip would call the encoder more often than other processes do."""
     min_samples: int = 321
     """The shortest clip that gives a token."""
-    encoder_trains: ClassVar[bool] = True
+    encoder_trains = True
     """False where no gradient reaches the encoder."""
     projects_each_clip: ClassVar[bool] = False
     """Whether `embed_audio` calls the projector once for each clip, and not once for all."""

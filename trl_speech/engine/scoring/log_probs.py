@@ -129,6 +129,8 @@ class ForwardPass:
         if self.network.family.slow_path:
             return self._stock_balance
         layout, logits = self.layout, self.output.router_logits
+        if not logits:  # a config may name a router for a model that has no experts
+            return self.hidden.new_zeros(())
         paths = [layout.paths[prompt] for prompt in self.prompts[rows]]
         tokens = torch.from_numpy(np.concatenate([*paths, *(layout.sources[s[1:]] for s in layout.spans[rows])]))
         chosen = self.network.model.config.get_text_config().num_experts_per_tok

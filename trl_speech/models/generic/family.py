@@ -19,7 +19,7 @@ from .processors import load_processor
 
 _MAPPINGS = ("MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
 _ENCODERS = ("audio_tower", "audio_encoder", "speech_encoder", "audio_tokenizer", "encoder")
-_PROJECTORS = ("multi_modal_projector", "audio_projector", "projector", "embed_audio")
+_PROJECTORS = ("embed_audio", "audio_projector", "multi_modal_projector", "projector")
 _ONE_CLIP = SpeechPrompt([{"role": "user", "content": [{"type": "audio"}, {"type": "text", "text": "Listen."}]}])
 _REMEMBERED = 4096
 
@@ -91,6 +91,9 @@ class Generic(Family):
         present = dict(backbone_of(model).named_modules())
         family.encoders = tuple(name for name in cls.encoders if name in present)
         family.projector = tuple(name for name in cls.projector if name in present)
+        if cls.projector is _PROJECTORS:  # beside an audio one, a plain "projector" is for images
+            family.projector = family.projector[:1]
+        family.encoder_trains &= "audio_tokenizer" not in family.encoders  # it gives codes
         return family
 
     def decoder(self, backbone: Any) -> Any:
@@ -161,7 +164,9 @@ class Generic(Family):
 
     def media_token_ids(self) -> list[int]:
         tokenizer, size = self.processor.tokenizer, self.config.get_text_config().vocab_size
-        brackets = [getattr(tokenizer, f"{kind}_token_id", None) for kind in ("boa", "eoa", "boi", "eoi")]
+        kinds = ("boa", "eoa", "boi", "eoi", "audio_start", "audio_end", "image_start", "image_end")
+        tokens = (getattr(owner, f"{kind}_token", None) for owner in (self.processor, tokenizer) for kind in kinds)
+        brackets = map(tokenizer.get_added_vocab().get, tokens)
         ids = {*super().media_token_ids(), self.chat.placeholder_id, *brackets}
         return sorted(index for index in ids if index is not None and index < size)
 

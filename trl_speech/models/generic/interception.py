@@ -30,16 +30,15 @@ def decoder_inputs(backbone: Any, decoder: Any, inputs: dict[str, Any]) -> dict[
 
 @contextmanager
 def recording(modules: Sequence[nn.Module]) -> Iterator[list[Any]]:
-    """Lists the outputs of these modules, in the order of their calls."""
+    """Lists the outputs of these modules, in the order of their calls. Calls within those calls are left out."""
     outputs: list[Any] = []
 
-    def record(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outputs.append(forward(*args, **kwargs))
-        return _own_copy(outputs[-1])
+    def record(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        place = len(outputs)
+        outputs[place:] = [method(*args, **kwargs)]
+        return _own_copy(outputs[place])
 
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(overriding(module, forward=partial(record, module.forward)))
+    with _calling(modules, record):
         yield outputs
 
 
@@ -47,9 +46,17 @@ def recording(modules: Sequence[nn.Module]) -> Iterator[list[Any]]:
 def replaying(modules: Sequence[nn.Module], outputs: Sequence[Any]) -> Iterator[None]:
     """These modules give the recorded outputs, and compute nothing."""
     remaining = map(_own_copy, outputs)
+    with _calling(modules, lambda *args, **kwargs: next(remaining)):
+        yield
+
+
+@contextmanager
+def _calling(modules: Sequence[nn.Module], function: Callable[..., Any]) -> Iterator[None]:
+    """Send each call of an encoder, with its method first, to `function`. A codec is called by `encode`."""
     with ExitStack() as stack:
         for module in modules:
-            stack.enter_context(overriding(module, forward=lambda *args, **kwargs: next(remaining)))
+            methods = {name: getattr(module, name) for name in ("forward", "encode") if hasattr(type(module), name)}
+            stack.enter_context(overriding(module, **{name: partial(function, m) for name, m in methods.items()}))
         yield
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import ModelCard
 from peft import PeftModel
 
-from ...models import Family, MiMoAudio
+from ...models import Family, Generic, MiMoAudio
 from ...models.loading import stop_token_ids
 
 _EXAMPLE = """## Quick start
@@ -26,6 +26,20 @@ output = model.generate(**inputs.to(model.device, model.dtype), max_new_tokens=1
 reply = output[0, inputs["input_ids"].shape[1] :]
 print(processor.decode(reply, skip_special_tokens=True))
 ```
+
+"""
+
+
+# A generic model's stock use has its own quirks, and stock PEFT would leave out a speech LoRA that the base ships.
+_GENERIC_EXAMPLE = """## Quick start
+
+```python
+from trl_speech import generate
+
+print(generate({source!r}, "question.wav")[0].reply)
+```
+
+To use the model with transformers alone, run `trl-speech export` on it first.
 
 """
 
@@ -52,6 +66,8 @@ def add_speech_example(path: str, model: Any, family: Family, source: str) -> No
         base=base,
         stop_ids=stop_token_ids(model, family),  # an Omni checkpoint names none
     )
+    if isinstance(family, Generic):
+        example = _GENERIC_EXAMPLE.format(source=source)
     card = ModelCard.load(Path(path))
     local_base = f"`{Path(model.name_or_path).name}`" if model.name_or_path else "a model built in memory"
     card.text = card.text.replace("[None](https://huggingface.co/None)", local_base)
