@@ -35,6 +35,7 @@ SAMPLED = {"max_completion_length": 16, "generation_kwargs": {"min_new_tokens": 
 # name: the trainer, how many of its batch's items one clip is, its arguments and its options
 TRAINERS = {
     "CA-GRPO": ("CrossAcousticGRPOTrainer", 4, {"reward_funcs": reward}, {"num_generations": 4, **SAMPLED}),
+    "Distillation": ("CrossAcousticDistillationTrainer", 1, {}, SAMPLED),
     "ParaBridge": ("ParaBridgeTrainer", 1, {}, SAMPLED),
     "SFT": ("SpeechSFTTrainer", 1, {}, {}),
     "DPO": ("SpeechDPOTrainer", 1, {}, {}),
@@ -59,15 +60,16 @@ def families(folder):
     def step_seconds(model, name, clips):
         kind, items, arguments, options = TRAINERS[name]
         kind, clock = getattr(trl_speech, kind), Clock()
-        options = {**QUIET, **options, "max_steps": 4, "per_device_train_batch_size": clips * items}
+        options = {**QUIET, **options, "max_steps": 6, "per_device_train_batch_size": clips * items}
         args = kind.config_class(str(folder / "out"), activation_checkpointing=False, log_level="error", **options)
-        trainer = kind(model, args=args, train_dataset=rows, peft_config=lora(), callbacks=[clock], **arguments)
+        data = trl_speech.augment_views(rows, 4) if name == "Distillation" else rows
+        trainer = kind(model, args=args, train_dataset=data, peft_config=lora(), callbacks=[clock], **arguments)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
         return statistics.median(after - before for before, after in itertools.pairwise(clock.ticks[1:]))
 
     print(f"Milliseconds a step, for {sizes[0]} and {sizes[1]} clips of 2 s\n| | {' | '.join(TRAINERS)} |")
-    for family in tiny_families.FAMILIES:
+    for family in [*tiny_families.FAMILIES, "qwen3_asr", "gemma4", "nemotron"]:
         model = tiny_families.checkpoint(family, folder / family)
         cells = [", ".join(f"{1000 * step_seconds(model, name, size):.0f}" for size in sizes) for name in TRAINERS]
         print(f"| {family} | {' | '.join(cells)} |", flush=True)
@@ -92,6 +94,7 @@ def commands(folder):
         "sft": training,
         "dpo": training,
         "grpo": [*training, *short, "--num_generations", 4, "--per_device_train_batch_size", 32],
+        "distill": [*training, *short, "--augment_views", 4],
         "parabridge": [*training, *short],
         "rft": [*training, *short, "--num_generations", 2, "--reward_funcs", "verifiable_reward", "--threshold", 0],
         "eval": [*model, *short],

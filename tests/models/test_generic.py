@@ -220,6 +220,11 @@ def test_the_model_cards_example_runs(shipping, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == expected.text + "\n"
 
 
+def test_a_template_that_leaves_out_the_users_text_is_reported():
+    with pytest.warns(UserWarning, match="leaves out the user's text"):
+        reader("qwen3_asr").check(PROMPT)
+
+
 def test_longrope_is_held_to_the_length_at_which_a_batch_cannot_change_it():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     tiny = build("phi4_multimodal")

@@ -1,5 +1,6 @@
 """The family for a model that has no adapter of its own."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ...data.rows import SpeechPrompt
+from ...data.rows import SpeechPrompt, reply_text
 from ..family import Family, Features, backbone_of, on_device, placeholder_id
 from ..head import LogitScaling
 from .interception import decoder_inputs, recording, replaying
@@ -20,7 +21,8 @@ from .processors import load_processor
 _MAPPINGS = ("MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
 _ENCODERS = ("audio_tower", "audio_encoder", "speech_encoder", "audio_tokenizer", "encoder")
 _PROJECTORS = ("embed_audio", "audio_projector", "multi_modal_projector", "projector")
-_ONE_CLIP = SpeechPrompt([{"role": "user", "content": [{"type": "audio"}, {"type": "text", "text": "Listen."}]}])
+_REQUEST = "Listen."
+_ONE_CLIP = SpeechPrompt([{"role": "user", "content": [{"type": "audio"}, {"type": "text", "text": _REQUEST}]}])
 _REMEMBERED = 4096
 
 
@@ -112,6 +114,12 @@ class Generic(Family):
 
     def expand(self, prompt: SpeechPrompt, ids: list[int], lengths: Sequence[int]) -> list[int]:
         """As text, since what the processor writes for a clip may join the tokens around it."""
+        if not self._shows_text and reply_text([m for m in prompt.messages if m["role"] == "user"]):
+            warnings.warn(
+                f"This {self.config.model_type} model's chat template leaves out the user's text, so it gets only "
+                "the audio. Give it any context with --system.",
+                stacklevel=1,
+            )
         text = self.write_out(self.chat.quoted_text(prompt), lengths)
         if text not in self._ids:
             bos = self.processor.tokenizer.bos_token
@@ -179,6 +187,10 @@ class Generic(Family):
     @cached_property
     def _clip_prompt(self) -> str:
         return self.chat.prompt_text(_ONE_CLIP)
+
+    @property
+    def _shows_text(self) -> bool:
+        return _REQUEST in self._clip_prompt
 
     @cached_property
     def _adds_bos(self) -> bool:
