@@ -183,7 +183,8 @@ def stop_token_ids(model: Any, family: Family) -> list[int]:
     """Every token that ends a reply. Some checkpoints name none, or not the one that their template uses."""
     named = model.generation_config.eos_token_id
     ids = [family.processor.tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
-    return list(dict.fromkeys(index for index in [*ids, *family.chat.end_of_turn_ids()] if index is not None))
+    ids, size = [*ids, *family.chat.end_of_turn_ids()], model.config.get_text_config().vocab_size
+    return list(dict.fromkeys(index for index in ids if index is not None and index < size))
 
 
 def _recorded_options(path: str, hub: dict[str, Any]) -> dict[str, Any]:
