@@ -49,7 +49,7 @@ SCENARIOS = {
     "distill-lora": (
         "CrossAcousticDistillation",
         "qwen2_audio",
-        {"peft_config": lora(), "train_audio_encoder": True, "num_views": 3},
+        {"peft_config": lora(), "train_audio_encoder": True, "num_views": 3, "feature_weight": 2},
     ),
     "distill-transcript": ("CrossAcousticDistillation", "qwen2_audio", {"teacher_hears": "transcript", "num_views": 3}),
     "distill-text": ("CrossAcousticDistillation", "adapter", {"teacher_hears": "transcript", "num_views": 3}),

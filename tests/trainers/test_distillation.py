@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import stock
 from tests.tiny import AUDIO, TEXT, noise, text_checkpoint, tiny_checkpoint
+from tests.tiny_families import checkpoint
 from tests.training import QUIET, clip, count_calls, dataset, heard, load, lora, shake, train, twin, weights
 from trl_speech import (
     AcousticRanges,
@@ -20,6 +21,7 @@ from trl_speech import (
     augment_views,
     cli,
 )
+from trl_speech.cli.training import parse, training_data
 from trl_speech.data.clips import pack_clip
 from trl_speech.data.recipes import effects_of
 from trl_speech.models.loading import base_of
@@ -292,3 +294,103 @@ def test_the_defaults():
     ours, joint = CrossAcousticDistillationConfig("out", use_cpu=True), ParaBridgeConfig("out", use_cpu=True)
     assert (ours.teacher_hears, ours.num_views, ours.teacher, ours.beta) == ("clean", 4, "frozen", 0.0)
     assert (joint.teacher_hears, joint.num_views) == ("same", 1)
+
+
+@pytest.mark.parametrize(("options", "rate"), [({"peft": lora()}, 1e-4), ({}, 2e-5), ({"learning_rate": 3e-3}, 3e-3)])
+def test_an_adapter_has_a_higher_default_rate_than_full_tuning(make, options, rate):
+    assert make(**options).args.learning_rate == rate
+
+
+def heard_by_stock(model, processor, view, reply):
+    """A stock forward's logits, and the embeddings that its decoder was given for the audio."""
+    given, messages = [], stock.ask("Say.")
+    decoder = base_of(model).model.language_model
+    with decoder.register_forward_pre_hook(lambda _, __, named: given.append(named["inputs_embeds"]), with_kwargs=True):
+        logits = stock.logits(model, processor, messages, heard(view), reply)
+    ids = stock.inputs(processor, messages, heard(view))["input_ids"][0]
+    return logits, given[0][0, : len(ids)][ids == processor.audio_token_id]
+
+
+def stretched(embeddings, count):
+    """Linear interpolation between the tokens' centres."""
+    places = ((torch.arange(count) + 0.5) * len(embeddings) / count - 0.5).clamp(0, len(embeddings) - 1)
+    return torch.lerp(embeddings[places.floor().long()], embeddings[places.ceil().long()], (places % 1)[:, None])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"peft": lora(), "train_audio_encoder": True},
+        {"train_projector": True, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1},
+        {"peft": lora(), "train_audio_encoder": True, "separate": True},
+    ],
+)
+def test_the_feature_term_equals_its_formula_on_views_of_the_first_take(make, tiny_model, options):
+    options, (teacher, processor) = dict(options), load(tiny_model)
+    takes = [{"views": row["views"][:count], "prompt": "Say."} for row, count in zip(ROWS, [1, 2, 1, 1], strict=True)]
+    rows = augment_views(dataset(*takes), conditions=["speed", "noise"], ranges=AcousticRanges(speed=(0.6, 1.6)))
+    trainer = make(rows, teacher_model=tiny_model if options.pop("separate", 0) else None, feature_weight=3, **options)
+    student = twin(shake(trainer.model))
+    (ours,) = train(trainer)
+
+    terms, matched = [], 0
+    for (row, view), reply in zip(trainer.drawn, trainer.replies, strict=True):
+        views = rows[row]["views"]
+        logits, embeddings = heard_by_stock(student, processor, views[view], reply)
+        with torch.no_grad():
+            taught, clean = heard_by_stock(teacher, processor, views[0], reply)
+        term = (taught.softmax(-1) * (taught.log_softmax(-1) - logits.log_softmax(-1))).sum(-1)
+        if views[view]["bytes"] == views[0]["bytes"]:
+            clean, matched = stretched(clean, len(embeddings)), matched + 1
+            term = term + 3 * ((embeddings - clean) ** 2).sum() / (clean**2).sum()
+        terms.append(term)
+    loss = torch.cat(terms).mean()
+    loss.backward()
+    assert matched == 14  # all but the second take, and its one view
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert stock.relative_error(ours, stock.gradients(student)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"train_audio_encoder": False}, "set `train_audio_encoder=True`"),
+        ({"teacher": "live"}, "frozen teacher that hears"),
+        ({"teacher_hears": "transcript"}, "frozen teacher that hears"),
+        ({"feature_weight": -1}, "0 or more"),
+        ({"teacher_model": "wider"}, "another checkpoint of the student's model"),
+    ],
+)
+def test_a_feature_term_that_cannot_teach_is_refused(make, tmp_path, options, message):
+    if "teacher_model" in options:
+        options = {"teacher_model": tiny_checkpoint(tmp_path / "teacher", text={**TEXT, "hidden_size": 48})}
+    with pytest.raises(ValueError, match=message):
+        make(**{"feature_weight": 10, "train_audio_encoder": True, **options})
+
+
+def test_the_command_line_chooses_the_views_and_their_noise(tiny_model, tmp_path):
+    for name in ("calls/a.wav", "noises/hum.wav"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_bytes(clip(0.5, 0)["bytes"])
+    flags = f"""--model_name_or_path {tiny_model} --dataset_name {tmp_path / "calls"} --output_dir {tmp_path / "out"}
+        --augment_hard --augment_conditions room+noise --augment_noises {tmp_path / "noises"}""".split()
+    data, _, args = parse("distill", [*flags, "--augment_views", "2"])
+    (row,) = training_data(data, args)
+    recipe = json.loads(row["views"][1]["augment"])
+    assert (recipe["effects"], recipe["ranges"]["snr_db"]) == (["room", "noise"], [-5, 8])
+    assert recipe["noises"] == [str(tmp_path / "noises/hum.wav")]
+    with pytest.raises(ValueError, match="need --augment_views"):
+        cli.main(["distill", *flags])
+
+
+@pytest.mark.parametrize(
+    ("trainer_class", "options", "message"),
+    [
+        (ParaBridgeTrainer, {}, "scaffold changes nothing"),
+        (CrossAcousticDistillationTrainer, {"teacher_hears": "transcript"}, "drops the user's text"),
+    ],
+)
+def test_a_teacher_whose_template_drops_what_it_is_told_is_refused(tmp_path, trainer_class, options, message):
+    args = trainer_class.config_class(tmp_path / "out", **QUIET, max_completion_length=4, **options)
+    with pytest.raises(ValueError, match=message):
+        trainer_class(str(checkpoint("qwen3_asr", tmp_path / "model")), None, args, dataset(*ROWS))

@@ -47,6 +47,12 @@ class AcousticRanges:
                 raise ValueError(f"`{name}` must be (lowest, highest) within {least:g} to {most:g}, not {value!r}.")
             object.__setattr__(self, name, (float(value[0]), float(value[1])))
 
+    @classmethod
+    def hard(cls) -> "AcousticRanges":
+        """Louder noise and more varied voices. A model soon masters the default views, and learns more from these."""
+        voice = {"speed": (0.75, 1.45), "pitch_semitones": (-4.0, 4.0), "formant_ratio": (0.85, 1.18)}
+        return cls(**voice, snr_db=(-5.0, 8.0), babble_snr_db=(3.0, 12.0))
+
 
 @dataclass(frozen=True)
 class AcousticParams:

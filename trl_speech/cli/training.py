@@ -46,6 +46,9 @@ class DataArguments(ReadingArguments, ScriptArguments):
         None, "Rows that agree on these columns become the views of one instruction."
     )
     augment_views: int | None = option(None, "Give each row this many views, by changing the sound of its recordings.")
+    augment_hard: bool = option(False, "Give those views louder noise and more varied voices.")
+    augment_conditions: list[str] | None = option(None, "What those views are, such as: noise voice+room telephone.")
+    augment_noises: str | None = option(None, "A folder of recorded noise, in place of generated noise.")
     dry_run: bool = option(
         False, "Take a few steps, print the run's memory and time and some replies, and save nothing."
     )
@@ -53,17 +56,22 @@ class DataArguments(ReadingArguments, ScriptArguments):
     estimate_memory: bool = option(False, "Print the GPU memory that weights and optimizer need, without loading them.")
 
     def load(self, name: str | None, split: str | None, args: Any, **reading: Any) -> Any:
+        from ..acoustics import AcousticRanges
         from ..data.datasets import group_views, load_speech_dataset
         from ..views.augment import augment_views
 
         if name is None:
             raise ValueError("Give --dataset_name: a manifest, a folder or a Hub id.")
+        if not self.augment_views and (self.augment_hard or self.augment_conditions or self.augment_noises):
+            raise ValueError("--augment_hard, --augment_conditions and --augment_noises need --augment_views.")
         dataset = load_speech_dataset(name, split=split, streaming=self.dataset_streaming, **self.reading() | reading)
         if self.group_views_by:
             dataset = group_views(dataset, by=self.group_views_by)
         if not self.augment_views:
             return dataset
-        return augment_views(dataset, self.augment_views, args.seed, **self.augmentation(args))
+        options: dict[str, Any] = {"conditions": self.augment_conditions, "noises": self.augment_noises}
+        ranges = AcousticRanges.hard() if self.augment_hard else None
+        return augment_views(dataset, self.augment_views, args.seed, ranges=ranges, **options | self.augmentation(args))
 
     def augmentation(self, args: Any) -> dict[str, Any]:
         """The options of `augment_views` that the trainer's config calls for."""

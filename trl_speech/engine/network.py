@@ -34,6 +34,9 @@ class Network:
             in every model that will be given that sound.
         lockstep: make the same module calls as every other process, whatever the data. Sharded weights need this,
             and so do gradients that are averaged across processes.
+
+    Attributes:
+        heard: each sound's (tokens, hidden) embeddings in the last `forward`.
     """
 
     def __init__(self, model: Any, family: Family, reuse_encoder: bool = True, lockstep: bool = False) -> None:
@@ -41,6 +44,7 @@ class Network:
         self.family = family
         self.reuse_encoder = reuse_encoder
         self.lockstep = lockstep
+        self.heard: dict[Sound, Tensor] = {}
         self.backbone = backbone_of(self.model)
         self.decoder = family.decoder(self.backbone)
         self.device: torch.device = next(self.decoder.get_input_embeddings().parameters()).device
@@ -59,8 +63,10 @@ class Network:
         """The decoder's output for the layout's flat row."""
         ids, positions = self.tensor(layout.ids), self.tensor(layout.positions)
         inputs = self.family.embed(self.backbone, ids[None])
-        audio = self._embed_audio([sound for prompt in layout.prompts for sound in prompt.sounds])
+        sounds = [sound for prompt in layout.prompts for sound in prompt.sounds]
+        audio, self.heard = self._embed_audio(sounds), {}
         if audio is not None:
+            self.heard.update(zip(sounds, audio.split([sound.num_tokens for sound in sounds]), strict=False))
             text = inputs["inputs_embeds"]
             inputs["inputs_embeds"] = text.index_copy(1, self.tensor(layout.audio_slots), audio.to(text)[None])
         return self._decode(inputs, positions, plan or layout.plan(self.device), **kwargs)

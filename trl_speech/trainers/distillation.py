@@ -2,14 +2,19 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from ..answers.solutions import accepted_answers
+from ..data.clips import Clip, pack_clip
 from ..data.rows import SpeechPrompt
 from ..data.written import in_words
 from ..engine.network import Network
 from ..engine.prompts import Prompt
+from ..engine.scoring.divergence import Predictions
+from ..engine.scoring.features import feature_distance
 from ..engine.scoring.log_probs import ForwardPass
+from ..engine.scoring.text import TextReader
 from .bridge.batch import Rollout, RolloutBatch
 from .bridge.distillation import DistillationBridge
 from .bridge.examples import Example, choose_views
@@ -34,6 +39,7 @@ class CrossAcousticDistillationTrainer(DistillationBridge):
 
     def _divergences(self, model: Any, batch: RolloutBatch) -> tuple[Tensor, Tensor]:
         """L = mean over t of D(teacher(. | what the teacher is given, y<t), student(. | view, y<t))
+            + feature_weight |student's audio embeddings - teacher's|^2 / |teacher's|^2
 
         The reply `y` is the student's own sample on that view, and no gradient reaches the teacher.
         """
@@ -42,9 +48,26 @@ class CrossAcousticDistillationTrainer(DistillationBridge):
 
         def learn(network: Network) -> tuple[Tensor, Tensor]:
             student = ForwardPass(network, batch.prompts, replies, prefill=batch.take_prefill())
-            return teacher.divergence_of(student, self.beta, self.temperature)
+            divergences, entropies = teacher.divergence_of(student, self.beta, self.temperature)
+            if self.args.feature_weight:
+                distances = self._feature_distances(batch.rollouts, replies, student, teacher)
+                divergences = divergences + self.args.feature_weight * distances.to(divergences.device)
+            return divergences, entropies
 
         return self._run(model, learn)
+
+    def _feature_distances(
+        self, rollouts: list[Rollout], replies: list[list[int]], student: ForwardPass, teacher: Predictions
+    ) -> Tensor:
+        """Each reply token's view's distance. It is 0 for another take, which does not keep time with the first."""
+        distances = []
+        for rollout, reply in zip(rollouts, replies, strict=True):
+            ours, theirs = rollout.prompt, rollout.teacher_prompt or rollout.prompt
+            distance = student.hidden.new_zeros((), dtype=torch.float32)
+            if reply and ours.sounds and theirs.sounds and _same_take(ours.source.clips[-1], theirs.source.clips[-1]):
+                distance = feature_distance(student.heard[ours.sounds[-1]], teacher.heard[theirs.sounds[-1]])
+            distances.append(distance.to(student.hidden.device).expand(len(reply)))
+        return torch.cat(distances)
 
     def _rollouts(self, examples: list[Example], split: str) -> list[Rollout]:
         """`num_views` for each row. Equal prompts are one object, so each is encoded and prefilled once."""
@@ -90,16 +113,33 @@ class CrossAcousticDistillationTrainer(DistillationBridge):
         prompt = example.row.prompt(view, self._teacher_scaffold, epoch)
         if self.args.teacher_hears != "transcript" or not prompt.clips:
             return prompt
-        # The transcript is of the clip that varies, which is the last. Any before it are context, and stay audio.
-        return in_words(prompt, [*[None] * (len(prompt.clips) - 1), _transcript(example)])
+        return _last_in_words(prompt, _transcript(example))
 
     def _check_example(self, example: Example) -> bool:
         super()._check_example(example)
         reader, hears = self.teacher_reader or self.reader, self.args.teacher_hears
         for view in range(example.row.num_views if self.teacher_reader and hears == "same" else 1):
             reader.check(told := self._teacher_prompt(example, view))
+        # Tokens are compared, since a transcription model's chat template may drop the user's text.
+        ids = (reader.chat if isinstance(reader, TextReader) else reader.family.chat).prompt_ids
+        spoken = example.row.prompt(0, self._teacher_scaffold)
+        if hears == "transcript" and spoken.clips and ids(told) == ids(_last_in_words(spoken, "")):
+            raise ValueError(
+                f"{example.label}: the teacher's chat template drops the user's text, so it would not see the "
+                "transcript. Set `teacher_hears='clean'`, or give a text model as `teacher_model`."
+            )
         disturbed = hears == "clean" and len(self._usable_views(example)) > 1
-        return self.teacher_reader is not None or disturbed or told.messages != example.row.messages
+        return self.teacher_reader is not None or disturbed or ids(told) != ids(example.row.prompt())
+
+
+def _last_in_words(prompt: SpeechPrompt, transcript: str) -> SpeechPrompt:
+    """The transcript is of the clip that varies, which is the last. Any before it are context, and stay audio."""
+    return in_words(prompt, [*[None] * (len(prompt.clips) - 1), transcript])
+
+
+def _same_take(clip: Clip, other: Clip) -> bool:
+    """Whether the two are one recording, whatever their recipes then do to it."""
+    return clip is other or pack_clip(clip) | {"augment": None} == pack_clip(other) | {"augment": None}
 
 
 def _transcript(example: Example) -> str:

@@ -93,6 +93,7 @@ class TeacherOptions(SpeechOptions):
     teacher: str = option("frozen", "`frozen`: the weights when training began. `live`: the student's own.")
     teacher_hears: str = option("clean", "`clean`: the row's first view. `transcript`: its words, as text.")
     num_views: int = option(4, "The views of each row that the student replies to. A batch size counts rows.")
+    feature_weight: float = option(0.0, "Also draw an augmented view's audio embeddings to the teacher's. Try 10.")
 
     def check(self) -> None:
         if self.teacher not in ("frozen", "live"):
@@ -102,13 +103,18 @@ class TeacherOptions(SpeechOptions):
             raise ValueError(f"`teacher_hears` must be {allowed}, not {self.teacher_hears!r}.")
         if self.num_views < 1:
             raise ValueError(f"`num_views` must be at least 1, not {self.num_views}.")
+        if not self.feature_weight >= 0:
+            raise ValueError(f"`feature_weight` must be 0 or more, not {self.feature_weight}.")
+        if self.feature_weight and (self.teacher_hears == "transcript" or self.teacher == "live"):
+            # A live teacher's embeddings would shrink with the student's until every sound was the same.
+            raise ValueError("`feature_weight` needs a frozen teacher that hears the recording.")
 
 
 @dataclass
 class DistillationOptions(TeacherOptions):
     """Cross-acoustic distillation's options."""
 
-    learning_rate: float = option(2e-5, "The peak learning rate.")
+    learning_rate: float | None = option(None, "The peak learning rate. By default 1e-4 for an adapter, else 2e-5.")
     beta: float = option(0.0, _BETA)
 
 

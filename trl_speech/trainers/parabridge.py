@@ -31,7 +31,7 @@ class ParaBridgeTrainer(CrossAcousticDistillationTrainer):
     _paper = paper("ParaBridge", "2606.10581")
     _nothing_to_learn = (
         "The scaffold changes nothing, so there is nothing to learn. Check `scaffold`, and the `scaffold` and "
-        "`teacher_prompt` columns."
+        "`teacher_prompt` columns. A transcription model's chat template may drop all of the user's text."
     )
     _first_divergences: tuple[Tensor, ...] = ()
 

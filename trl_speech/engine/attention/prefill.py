@@ -18,6 +18,7 @@ class Prefill:
 
     Attributes:
         hidden: the (tokens, hidden) output for the layout's flat row.
+        heard: each sound's embeddings.
         layers: each layer's queries, keys and values. Only a prefill with gradients keeps its queries.
     """
 
@@ -25,6 +26,7 @@ class Prefill:
         self.layout = Layout(prompts, [], network.family.chat.placeholder_id)
         recorder = _Recorder(self.layout.plan(network.device))
         self.hidden = network.forward(self.layout, recorder).last_hidden_state[0]
+        self.heard = network.heard
         # Activation checkpointing keeps the recorder, to replay layers with. It must not keep the graph alive in turn.
         self.layers, recorder.layers = recorder.layers or [], None
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
 from ...models.head import Head
+from ..prompts import Sound
 from .log_probs import ForwardPass
 
 # On a CPU, temporaries are reused only while they are small. TRL's kernel makes dozens of (tokens, 32768).
@@ -19,8 +20,9 @@ class Predictions:
     It is no dataclass, so that the wrappers which search a forward's output for tensors leave these alone.
     """
 
-    def __init__(self, states: Tensor, head: Head) -> None:
+    def __init__(self, states: Tensor, head: Head, heard: dict[Sound, Tensor] | None = None) -> None:
         self._factors = states, head
+        self.heard = heard or {}  # each sound's embeddings in the same pass
 
     @classmethod
     def of(cls, forward: ForwardPass, copy_head: bool = False) -> "Predictions":
@@ -28,7 +30,7 @@ class Predictions:
         found = []
 
         def keep(states: Tensor, head: Head) -> Tensor:
-            found.append(cls(states, head.copy() if copy_head else head))
+            found.append(cls(states, head.copy() if copy_head else head, forward.heard))
             return states
 
         forward.network.at_head(keep, forward.states())

@@ -14,7 +14,7 @@ from ...models.head import Head
 from ..attention.layout import Layout
 from ..attention.prefill import Prefill
 from ..network import Network
-from ..prompts import Prompt
+from ..prompts import Prompt, Sound
 from ..stock import stock_logits
 
 _FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -39,6 +39,7 @@ class ForwardPass:
         prefill: Prefill | None = None,
     ) -> None:
         self.network, self.router = network, router
+        self.heard: dict[Sound, Tensor] = {}  # each sound's embeddings, which the slow path does not show
         if network.family.slow_path:
             self._run_stock(prompts, replies)
             return
@@ -54,10 +55,10 @@ class ForwardPass:
         self.layout = Layout(prompts, replies, network.family.chat.placeholder_id)
         self._sources = self.layout.sources
         if prefill is not None and not router:
-            self.hidden = prefill.continue_to(network, self.layout)
+            self.hidden, self.heard = prefill.continue_to(network, self.layout), prefill.heard
         else:
             self.output = network.forward(self.layout, None, **({"output_router_logits": True} if router else {}))
-            self.hidden = self.output.last_hidden_state[0]
+            self.hidden, self.heard = self.output.last_hidden_state[0], network.heard
 
     def _run_stock(self, prompts: Sequence[Prompt], replies: Sequence[Sequence[int]]) -> None:
         logits, self._stock_balance = stock_logits(self.network, prompts, replies, self.router)

@@ -22,6 +22,8 @@ from .policy import ModelLike, Policy
 from .rollouts import RolloutTrainer
 from .teachers import Teacher
 
+_ADAPTER_RATE, _FULL_RATE = 1e-4, 2e-5
+
 
 class DistillationBridge(RolloutTrainer, DistillationTrainer):
     """Sets up the teacher that the config's `teacher` and `teacher_model` describe. A method gives the divergences.
@@ -54,6 +56,10 @@ class DistillationBridge(RolloutTrainer, DistillationTrainer):
         other = None if teacher is None else Teacher.load(teacher, args, processing_class)
         self.teacher_reader = None if other is None else other.reader
         policy = Policy.load(model, args, processing_class, quantization_config, peft_config)
+        if args.learning_rate is None:
+            args.learning_rate = _ADAPTER_RATE if policy.tuning.adapted else _FULL_RATE
+        if args.feature_weight:
+            _check_features(policy, self.teacher_reader)
         if other is not None:
             teacher = other.fitted_to(policy.family)
         elif args.teacher == "frozen" and not policy.tuning.can_switch_back(policy.model):
@@ -109,3 +115,14 @@ class DistillationBridge(RolloutTrainer, DistillationTrainer):
         if self.use_vllm:
             return self._vllm.generate(images.prompts, super()._generate_single_turn)
         return self._sample(images)
+
+
+def _check_features(policy: Policy, teacher_reader: PromptReader | TextReader | None) -> None:
+    """Refuse a `feature_weight` that could teach nothing."""
+    families = [policy.family, *([teacher_reader.family] if isinstance(teacher_reader, PromptReader) else [])]
+    if not (policy.tuning.encoder or policy.tuning.projector):
+        raise ValueError("`feature_weight` trains what makes the audio embeddings, so set `train_audio_encoder=True`.")
+    if any(family.slow_path for family in families):
+        raise ValueError("`feature_weight` cannot be used on the slow path, which shows no embeddings. Leave it at 0.")
+    if len({(type(family), family.config.get_text_config().hidden_size) for family in families}) > 1:
+        raise ValueError("`feature_weight` needs a `teacher_model` that is another checkpoint of the student's model.")
