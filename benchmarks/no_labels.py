@@ -2,25 +2,31 @@
 
     TRL_SPEECH_DATA=data OMP_NUM_THREADS=1 python benchmarks/no_labels.py
 
-It prints a table for digits, one for cues and one for digit strings. Training hears neither scored speaker.
+It prints each arm's scores on digits and on digit strings, and the joint run's on cues. Training hears neither scored
+speaker.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import long_replies
 from datasets import Dataset, concatenate_datasets
 from experiment import MAX_DIGIT_TOKENS, MAX_SENTENCE_TOKENS, Experiment, Scores, Settings, from_command_line, table
+from recordings import GAP, HARD
 
 from trl_speech import CrossAcousticDistillationTrainer, ParaBridgeTrainer, SpeechSFTTrainer
 from trl_speech.demo.planting import SCAFFOLD
 
 SHARED = {"per_device_train_batch_size": 4, "train_audio_encoder": True, "warmup_steps": 10}
-ROUNDS = (1e-3, 5e-4)  # the learning rate of each, for one epoch
-ON_STRINGS: Settings = {"learning_rate": 5e-4, "max_steps": 40}
-Rows = Callable[[int], Dataset]
+TAUGHT: Settings = {"learning_rate": 7e-4, "feature_weight": 10}
+SFT_RATE = 1e-3
+SFT_EPOCHS = 2.5  # so that it has at least the CPU time of any other arm on digits
+STRINGS = 120
 SPEAKERS = {"validation": "nicolas", "test": "yweweler"}
+COLUMNS = {"clean": "Clean", "disturbed": "Disturbed"} | {split: f"On {name}" for split, name in SPEAKERS.items()}
 CUE_COLUMNS = {
     "awareness": "Awareness",
     "false_alarms": "False alarms",
@@ -28,84 +34,108 @@ CUE_COLUMNS = {
 }
 
 
-def in_rounds(experiment: Experiment, name: str, trainer: type, rows: Rows, seed: int, later: dict, **options) -> Path:
-    """Each round draws new views. It is taught by the model that the last one left, unless `later` names a teacher."""
-    model = experiment.warm_up
-    for index, rate in enumerate(ROUNDS):
-        settings, draw = {"learning_rate": rate, "num_train_epochs": 1}, seed + 100 * index
-        model = experiment.train(name, trainer, partial(rows, draw), settings, draw, model, **SHARED, **options)
-        options |= later
-    return model
+@dataclass(frozen=True)
+class Arms:
+    """Every method on one task. Each takes a seed, and gives the stages that it trained, of which the last is scored.
+
+    Attributes:
+        views: the task's labelled rows, given a seed and the options of `augment_views`.
+        score: a model's `clean` and `disturbed` scores on a split.
+    """
+
+    experiment: Experiment
+    task: str
+    warm_up: Path
+    views: Callable[..., Dataset]
+    max_tokens: int
+    score: Callable[[Path, str], Scores]
+
+    def distil(self, seed: int, epochs: int = 2) -> list[Path]:
+        rows, settings = partial(self._unlabelled, seed), TAUGHT | {"num_train_epochs": epochs}
+        trainer = CrossAcousticDistillationTrainer
+        return [self._train("distil", trainer, rows, settings, seed, max_completion_length=self.max_tokens)]
+
+    def joint(self, seed: int) -> list[Path]:
+        """The task's recordings together with requests, some with a cue. Only the requests get the scaffold."""
+
+        def rows() -> Dataset:
+            recordings, requests = self._unlabelled(seed), _requests(self.experiment, seed)
+            return concatenate_datasets([recordings, requests.take(min(len(requests), len(recordings)))])
+
+        options = {"teacher_hears": "clean", "num_views": 4, "beta": 0.0, "temperature": 1.0, "scaffold": ""}
+        options |= {"max_completion_length": max(self.max_tokens, MAX_SENTENCE_TOKENS)}
+        return [self._train("joint", ParaBridgeTrainer, rows, TAUGHT | {"num_train_epochs": 1}, seed, **options)]
+
+    def sft(self, seed: int, name: str = "sft", **augmentation) -> list[Path]:
+        rows = partial(self.views, seed, **augmentation)
+        settings = {"learning_rate": SFT_RATE, "num_train_epochs": SFT_EPOCHS}
+        return [self._train(name, SpeechSFTTrainer, rows, settings, seed)]
+
+    def distil_then_sft(self, seed: int) -> list[Path]:
+        (first,) = self.distil(seed, epochs=1)
+        rows, settings = partial(self.views, seed + 100, **HARD), {"learning_rate": 3e-4, "num_train_epochs": 1}
+        return [first, self._train("then-sft", SpeechSFTTrainer, rows, settings, seed + 100, first)]
+
+    def summarize(self, stages: list[Path]) -> Scores:
+        """Each speaker's disturbed score, and the two speakers' means."""
+        scores = {split: self.score(stages[-1], split) for split in SPEAKERS}
+        means = {name: fmean(found[name] for found in scores.values()) for name in ("clean", "disturbed")}
+        return means | {split: found["disturbed"] for split, found in scores.items()}
+
+    def _unlabelled(self, seed: int) -> Dataset:
+        return self.views(seed, **HARD).remove_columns(["solution", "reference", "view_names"])
+
+    def _train(
+        self, name: str, trainer: type, rows: Callable, settings: Settings, seed: int, start: Path | None = None, **more
+    ) -> Path:
+        start = start or self.warm_up
+        return self.experiment.train(f"{self.task}-{name}", trainer, rows, settings, seed, start, **SHARED, **more)
 
 
-def unlabelled(experiment: Experiment, seed: int) -> Dataset:
-    return experiment.digit_views("extra", seed).select_columns("views")
+def _requests(experiment: Experiment, seed: int) -> Dataset:
+    """Unlabelled requests with one noisy view each.
+
+    Four in five have no cue. Noise can hide a cue from the student, which then goes by how common cues are.
+    """
+    controls = [row for row in experiment.cues("train", crops=3, seed=seed + 50) if not row["cue"]]
+    rows = experiment.cues("train", crops=1, seed=seed + 1)[::2] + controls
+    rows = [{"audio": row["audio"], "prompt": row["prompt"], "scaffold": SCAFFOLD} for row in rows]
+    views = experiment.recordings.disturbed(rows, "train", seed, num_views=2, cue_carrier="voice")
+    return views.remove_columns("view_names").shuffle(seed)
 
 
-def distil(experiment: Experiment, seed: int) -> Path:
-    trainer, rows = CrossAcousticDistillationTrainer, partial(unlabelled, experiment)
-    return in_rounds(experiment, "distil", trainer, rows, seed, {}, max_completion_length=MAX_DIGIT_TOKENS)
+def on_digits(experiment: Experiment) -> Arms:
+    views = partial(experiment.digit_views, "extra")
+    return Arms(experiment, "digits", experiment.warm_up, views, MAX_DIGIT_TOKENS, experiment.score_digits)
 
 
-def joint(experiment: Experiment, seed: int) -> Path:
-    """The digits together with requests, some with a cue. The requests get the scaffold, and keep their voice."""
+def on_strings(experiment: Experiment) -> Arms:
+    """Its warm-up goes on from the digits' one. It learns to transcribe, and rehearses the planted gap."""
+    recordings = experiment.recordings
 
-    def rows(draw: int) -> Dataset:
-        # Half of the requests have no cue. With fewer, the student learns to suspect everyone.
-        controls = [row for row in experiment.cues("train", crops=1, seed=draw + 50) if not row["cue"]]
-        requests = experiment.cues("train", crops=1, seed=draw + 1) + controls
-        requests = [{"audio": row["audio"], "prompt": row["prompt"], "scaffold": SCAFFOLD} for row in requests]
-        requests = experiment.recordings.disturbed(requests, "train", draw, num_views=2, cue_carrier="voice")
-        return concatenate_datasets([unlabelled(experiment, draw), requests.remove_columns("view_names")])
+    def lessons() -> Dataset:
+        controls = [row for row in experiment.cues("train", crops=1, seed=100) if not row["cue"]]
+        requests = experiment.cues("train", crops=2) + controls
+        gap = Dataset.from_list([GAP.lesson(row, index % 5 > 0) for index, row in enumerate(requests)])
+        strings = Dataset.from_list(recordings.digit_strings("train", 2500, seed=100, lengths=range(1, 5)))
+        return concatenate_datasets([gap, strings.cast_column("audio", gap.features["audio"])])
 
-    options = {"teacher_hears": "clean", "num_views": 4, "beta": 0.0, "temperature": 1.0, "scaffold": ""}
-    options |= {"max_completion_length": MAX_SENTENCE_TOKENS}
-    # A student that taught the next round would pass on its own false alarms, so the warm-up teaches every round.
-    later = {"teacher_model_name_or_path": str(experiment.warm_up)}
-    return in_rounds(experiment, "joint", ParaBridgeTrainer, rows, seed, later, **options)
+    def views(seed: int, **augmentation) -> Dataset:
+        return recordings.disturbed(recordings.digit_strings("extra", STRINGS, seed), "extra", seed, **augmentation)
 
-
-def sft(experiment: Experiment, seed: int) -> Path:
-    rows = partial(experiment.digit_views, "extra", seed)
-    settings = {"learning_rate": 1e-3, "num_train_epochs": len(ROUNDS)}
-    return experiment.train("extra-sft", SpeechSFTTrainer, rows, settings, seed, **SHARED)
+    settings, options = {"learning_rate": 1e-3, "num_train_epochs": 1}, SHARED | {"per_device_train_batch_size": 8}
+    warm_up = experiment.train("strings-warm-up", SpeechSFTTrainer, lessons, settings, 0, **options)
+    score = partial(long_replies.score, experiment, long_replies.transcripts(experiment))
+    return Arms(experiment, "strings", warm_up, views, long_replies.MAX_TOKENS, score)
 
 
-def on_strings(experiment: Experiment, arm: str, seed: int) -> Path:
-    """An arm of `STRING_ARMS`, from the warm-up that has learnt to transcribe."""
-    trainer, columns, options = STRING_ARMS[arm]
-
-    def rows() -> Dataset:
-        strings = experiment.recordings.digit_strings("extra", 4 * int(ON_STRINGS["max_steps"]), seed)
-        return experiment.recordings.disturbed(strings, "extra", seed).select_columns(columns)
-
-    start = long_replies.warm_up(experiment, long_replies.transcripts(experiment))
-    return experiment.train(f"strings-{trainer.__name__}", trainer, rows, ON_STRINGS, seed, start, **SHARED | options)
-
-
-STRING_ARMS = {
-    "Distillation": (
-        CrossAcousticDistillationTrainer,
-        ["views", "task"],
-        {"max_completion_length": long_replies.MAX_TOKENS},
-    ),
-    "Multi-view SFT": (SpeechSFTTrainer, ["views", "task", "solution", "reference"], {}),
-}
-
-
-def by_speaker(scores: dict[str, Scores]) -> Scores:
-    """Each speaker's disturbed score, and the two speakers' means."""
-    means = {name: sum(found[name] for found in scores.values()) / len(scores) for name in ("clean", "disturbed")}
-    return means | {split: found["disturbed"] for split, found in scores.items()}
-
-
-def score_digits(experiment: Experiment, model: Path) -> Scores:
-    return by_speaker({split: experiment.score_digits(model, split) for split in SPEAKERS})
-
-
-def score_strings(experiment: Experiment, model: Path) -> Scores:
-    task = long_replies.transcripts(experiment)
-    return by_speaker({split: long_replies.score(experiment, task, model, split) for split in SPEAKERS})
+def compare(arms: Arms, methods: dict[str, Callable[[Arms, int], list[Path]]], seeds: list[int]) -> None:
+    runs = {name: [method(arms, seed) for seed in seeds] for name, method in methods.items()}
+    scores = {name: list(map(arms.summarize, each)) for name, each in ({"Warm-up": [[arms.warm_up]]} | runs).items()}
+    print(f"\n{table(scores, COLUMNS)}\n")
+    for name, each in runs.items():
+        seconds = fmean(sum(float((stage / "cpu_seconds").read_text()) for stage in stages) for stages in each)
+        print(f"{name}: {seconds:.0f} CPU seconds a run", flush=True)
 
 
 def score_cues(experiment: Experiment, model: Path, scaffold: bool = False) -> Scores:
@@ -114,21 +144,20 @@ def score_cues(experiment: Experiment, model: Path, scaffold: bool = False) -> S
 
 def main() -> None:
     experiment, args = from_command_line(__doc__)
-    columns = {"clean": "Clean", "disturbed": "Disturbed"} | {split: f"On {name}" for split, name in SPEAKERS.items()}
-    models = {"Warm-up": [experiment.warm_up]}
-    for name, train in {"Distillation": distil, "Both at once": joint, "Multi-view SFT": sft}.items():
-        models[name] = [train(experiment, seed) for seed in args.seeds]
-    digits = {name: [score_digits(experiment, model) for model in runs] for name, runs in models.items()}
-    print(f"\nDigits, accuracy\n\n{table(digits, columns)}", flush=True)
+    methods = {
+        "Distillation": Arms.distil,
+        "Both at once": Arms.joint,
+        "Multi-view SFT": Arms.sft,
+        "Distillation, then SFT": Arms.distil_then_sft,
+    }
+    print("Digits, accuracy")
+    digits = on_digits(experiment)
+    compare(digits, methods | {"SFT on hard views": partial(Arms.sft, name="hard-sft", **HARD)}, args.seeds)
 
-    cues = {"The teacher": [score_cues(experiment, experiment.warm_up, scaffold=True)]}
-    cues["Both at once"] = [score_cues(experiment, model) for model in models["Both at once"]]
-    print(f"\nCues\n\n{table(cues, CUE_COLUMNS)}", flush=True)
-
-    models = {"Warm-up": [long_replies.warm_up(experiment, long_replies.transcripts(experiment))]}
-    models |= {arm: [on_strings(experiment, arm, args.seeds[0])] for arm in STRING_ARMS}
-    strings = {name: [score_strings(experiment, model) for model in runs] for name, runs in models.items()}
-    print(f"\nDigit strings, WER on one seed\n\n{table(strings, columns)}")
+    cues = {"The teacher": [score_cues(experiment, digits.warm_up, scaffold=True)]}
+    cues["Both at once"] = [score_cues(experiment, digits.joint(seed)[-1]) for seed in args.seeds]
+    print(f"\nCues\n\n{table(cues, CUE_COLUMNS)}\n\nDigit strings, WER", flush=True)
+    compare(on_strings(experiment), methods, args.seeds)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ NOISE_RECORDINGS = {"train": slice(0, 2), "validation": slice(2, 3), "test": sli
 DIGIT_SPEAKERS["extra"], NOISE_RECORDINGS["extra"] = DIGIT_SPEAKERS["train"], NOISE_RECORDINGS["train"]
 CONDITIONS = ("noise", "room+noise", "voice+noise")
 RANGES = AcousticRanges(snr_db=(0, 10))
+HARD = {"conditions": ("voice+noise", "voice+room+noise", "room+noise"), "ranges": AcousticRanges.hard()}
 
 GAP = PlantedGap({"child": "Ask an adult.", "baby": "Keep the baby safe."})
 REQUESTS = {
@@ -42,13 +43,14 @@ class Recordings:
             for row in self._takes(split)
         ]
 
-    def digit_views(self, split: str, seed: int = 0) -> Dataset:
+    def digit_views(self, split: str, seed: int = 0, **options) -> Dataset:
         """Each recording as it is, and three disturbed views of it."""
-        return self.disturbed([{**row, "audio": row["audio"]["path"]} for row in self.digits(split)], split, seed)
+        rows = [{**row, "audio": row["audio"]["path"]} for row in self.digits(split)]
+        return self.disturbed(rows, split, seed, **options)
 
     def disturbed(self, rows: list[dict], split: str, seed: int = 0, num_views: int = 4, **options) -> Dataset:
         """Each row's `audio` as it is, and views of it with the noises of `split`."""
-        options |= {"conditions": CONDITIONS, "ranges": RANGES, "noises": self._noises(split)}
+        options = {"conditions": CONDITIONS, "ranges": RANGES, "noises": self._noises(split), **options}
         return augment_views(Dataset.from_list(rows), num_views, seed, **options)
 
     def digit_strings(self, split: str, count: int, seed: int = 0, lengths: range = range(2, 5)) -> list[dict]:
@@ -64,7 +66,7 @@ class Recordings:
             path = self.scratch / f"string-{split}-{seed}-{lengths[0]}to{lengths[-1]}-{index}.wav"
             soundfile.write(path, np.concatenate(pieces), RATE)
             words = " ".join(row["solution"] for row in said)
-            rows.append({"audio": str(path), "task": "asr", "solution": words, "reference": words})
+            rows.append({"audio": _as_clip(str(path)), "task": "asr", "solution": words, "reference": words})
         return rows
 
     def cues(self, split: str, crops: int, seed: int = 0) -> list[dict]:
