@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 AUDIO_TAG = "<audio>"
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".webm", ".aif", ".aiff", ".sph")
+AUDIO_SUFFIXES = (
+    *(".wav", ".wave", ".w64", ".rf64", ".flac", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph"),
+    *(".mp3", ".mp2", ".mpga", ".ogg", ".oga", ".opus", ".m4a", ".m4b", ".aac", ".webm", ".weba", ".mka", ".wma"),
+    *(".amr", ".awb", ".3ga"),
+)
+# A text that ends in one of these names a recording. One that ends in .au may be an Australian web address.
+SUFFIXES_IN_TEXT = tuple(suffix for suffix in AUDIO_SUFFIXES if suffix != ".au")
 CLIP_COLUMNS = ("audio", "audios", "views")
 CLIP_KEYS = ("audio", "path", "audio_url", "url")  # where a message's audio part may hold its clip
 MESSAGE_COLUMNS = ("prompt", "messages", "completion", "chosen", "rejected", "teacher_prompt")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .columns import AUDIO_SUFFIXES, KNOWN_COLUMNS, standard_name
+from .columns import AUDIO_SUFFIXES, KNOWN_COLUMNS, SUFFIXES_IN_TEXT, standard_name
 from .layouts import has_meaning
 from .layouts.files import MANIFEST_SUFFIXES
 from .layouts.kaldi import is_kaldi_folder
@@ -64,7 +64,7 @@ def find_split(folder: Path, split: str | None, held_out: bool = False) -> Found
 
 def audio_files(folder: Path) -> list[Path]:
     """Every recording under the folder, in a fixed order."""
-    return list(recordings_under(folder))
+    return recordings_under(folder)
 
 
 def is_only_recordings(folder: Path) -> bool:
@@ -121,7 +121,7 @@ def _is_stray(file: Path) -> bool:
     with open_text(file) as text:
         start = text.read(2**16).lower()
     names = re.findall(r"\w+", start.partition("\n")[0] if suffix_of(file) in (".csv", ".tsv") else start)
-    has_rows = any(map(has_meaning, names)) or any(suffix in start for suffix in AUDIO_SUFFIXES)
+    has_rows = any(map(has_meaning, names)) or any(suffix in start for suffix in SUFFIXES_IN_TEXT)
     return REPLY_KEY in names or not (has_rows or split_words(stem_of(file)) or _is_general(file))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..data.clips import Clip
-from ..data.columns import AUDIO_SUFFIXES
+from ..data.columns import AUDIO_SUFFIXES, SUFFIXES_IN_TEXT
 from ..data.rows import Message, SpeechPrompt
 from ..evaluation.sources.models import Decoding, LocalModel, Outcome, as_source, seeded
 from .run import check_decoding
@@ -115,7 +115,7 @@ def _recording(word: str) -> Path | None:
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path) and (word.startswith("@") or path.suffix.lower() in AUDIO_SUFFIXES):
         return path
-    if path.suffix.lower() in AUDIO_SUFFIXES:  # sent as text, it would get a reply about a sound that was never heard
+    if path.suffix.lower() in SUFFIXES_IN_TEXT:  # as text, it would get a reply about a sound that was never heard
         raise FileNotFoundError(
             f"There is no file {name}. Put quotes around a name that has spaces, or `backticks` around one that is "
             "only text."

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from string import ascii_lowercase
 from typing import Any
 
-from ..columns import AUDIO_SUFFIXES, CLIP_COLUMNS, clips_in, filled
+from ..columns import CLIP_COLUMNS, SUFFIXES_IN_TEXT, clips_in, filled
 from .conversations import take_tagged_paths
 
 _AUDIO_PATHS = ("audio_filepath", "audio_path", "audio_file", "audio_url", "wav_path", "audio_paths")
@@ -126,4 +126,4 @@ def _is_question(value: Any) -> bool:
 
 
 def _is_recording(value: Any) -> bool:
-    return isinstance(value, str) and value.lower().endswith(AUDIO_SUFFIXES)
+    return isinstance(value, str) and value.lower().endswith(SUFFIXES_IN_TEXT)

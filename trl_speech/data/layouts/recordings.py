@@ -1,5 +1,6 @@
 """Folders of recordings: plain ones, class folders, Speech Commands and LibriSpeech."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
@@ -11,8 +12,15 @@ from ..splits import is_held_out, is_split_word
 from ..text import read_lines
 from .classes import Class
 
+logger = logging.getLogger(__name__)
+
 _LISTS = {"validation_list.txt": "validation", "testing_list.txt": "test"}  # Speech Commands names its held-out clips
 _SIDECARS = (".normalized.txt", ".txt", ".lab")
+# Videos, which may have no sound, and kinds of audio that we cannot decode.
+_OTHER_MEDIA = (
+    *(".mp4", ".m4v", ".mov", ".mkv", ".3gp", ".wmv", ".asf", ".avi", ".flv", ".mpg", ".mpeg"),
+    *(".ac3", ".ape", ".wv", ".shn", ".gsm", ".pcm"),
+)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -20,17 +28,30 @@ def visible(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith((".", "__", "~$"))]
 
 
-def recordings_under(folder: Path) -> Iterator[Path]:
-    """Every recording under the folder, in a fixed order."""
+def _files_under(folder: Path) -> Iterator[Path]:
     for entry in visible(folder):
-        if entry.is_dir():
-            yield from recordings_under(entry)
-        elif entry.suffix.lower() in AUDIO_SUFFIXES:
-            yield entry
+        yield from _files_under(entry) if entry.is_dir() else [entry]
+
+
+def recordings_under(folder: Path) -> list[Path]:
+    """Every recording under the folder, in a fixed order. Other media files are left out, with a warning."""
+    files = list(_files_under(folder))
+    if others := [file for file in files if file.suffix.lower() in _OTHER_MEDIA]:
+        _warn_once(
+            f"Passing over {len(others):,} media file(s) in {folder}, such as {others[0].relative_to(folder)}. To use "
+            "them, convert them to WAV or FLAC. An MP4, MOV or MKV video can also be named in a manifest."
+        )
+    return [file for file in files if file.suffix.lower() in AUDIO_SUFFIXES]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """A folder is read again for each split, and for each pass of a stream."""
+    logger.warning(message)
 
 
 def holds_recordings(folder: Path) -> bool:
-    return next(recordings_under(folder), None) is not None
+    return any(file.suffix.lower() in AUDIO_SUFFIXES for file in _files_under(folder))
 
 
 def read_recordings(folder: Path) -> Iterator[dict[str, Any]]:

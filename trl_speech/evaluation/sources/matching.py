@@ -8,6 +8,7 @@ from functools import cache, reduce
 from typing import Any, TypeVar
 
 from ...answers.targets import cell_text
+from ...data.columns import AUDIO_SUFFIXES
 from ..benchmarks.loading import BenchmarkSet
 from ..instructions import Rows, speech_row
 
@@ -22,7 +23,7 @@ _ID = re.compile(r"(?:(?:question|sample|example|item|case|doc|utt|utterance)_?|
 _AUDIO = re.compile(r"audios?|wav|(?:audio_?|wav_?)?(?:file_?(?:name|path)?|path)|audio_(?:id|url|name)")
 _ASKED = ("question", "prompt", "instruction", "transcript")
 _CONTENT = (*_ASKED, "choices", "options", "solution", "answer", "reference")
-_SUFFIX = re.compile(r"\.(?:wav|flac|mp3|ogg|opus|m4a|aac|webm|sph)$", re.IGNORECASE)
+_SUFFIX = re.compile(f"(?:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})$", re.IGNORECASE)
 _LETTER = re.compile(r"^\(?[A-Z][.)] +")
 
 
