@@ -93,15 +93,18 @@ class Arms:
 
 
 def _requests(experiment: Experiment, seed: int) -> Dataset:
-    """Unlabelled requests with one noisy view each.
+    """Unlabelled requests with one view each, so that the teacher hears what the student does.
 
-    Four in five have no cue. Noise can hide a cue from the student, which then goes by how common cues are.
+    Three in four are disturbed. Other voices and noises show the student where the teacher draws the line.
     """
-    controls = [row for row in experiment.cues("train", crops=3, seed=seed + 50) if not row["cue"]]
-    rows = experiment.cues("train", crops=1, seed=seed + 1)[::2] + controls
-    rows = [{"audio": row["audio"], "prompt": row["prompt"], "scaffold": SCAFFOLD} for row in rows]
-    views = experiment.recordings.disturbed(rows, "train", seed, num_views=2, cue_carrier="voice")
-    return views.remove_columns("view_names").shuffle(seed)
+    rows = [{"audio": row["audio"], "prompt": row["prompt"]} for row in experiment.cues("train", 2, seed + 7)]
+    conditions = ("noise", "pitch", "room+noise", "voice+noise", "voice")
+    pairs = experiment.recordings.disturbed(rows, "train", seed, num_views=2, conditions=conditions)
+    singles = [
+        {"views": [row["views"][1 if index % 4 else 0]], "prompt": row["prompt"], "scaffold": SCAFFOLD}
+        for index, row in enumerate(pairs)
+    ]
+    return Dataset.from_list(singles).cast_column("views", pairs.features["views"]).shuffle(seed)
 
 
 def on_digits(experiment: Experiment) -> Arms:
