@@ -23,7 +23,7 @@ from trl_speech.demo.planting import SCAFFOLD
 SHARED = {"per_device_train_batch_size": 4, "train_audio_encoder": True, "warmup_steps": 10}
 TAUGHT: Settings = {"learning_rate": 7e-4, "feature_weight": 10}
 SFT_RATE = 1e-3
-SFT_EPOCHS = 2.5  # so that it has at least the CPU time of any other arm on digits
+SFT_EPOCHS = 2.5  # so that it takes as much CPU time as the other arms
 STRINGS = 120
 SPEAKERS = {"validation": "nicolas", "test": "yweweler"}
 COLUMNS = {"clean": "Clean", "disturbed": "Disturbed"} | {split: f"On {name}" for split, name in SPEAKERS.items()}
