@@ -11,6 +11,7 @@ from benchmarks import step
 from tests import stock
 from tests.tiny import TEXT, noise, qwen2_audio, tiny_checkpoint
 from tests.tiny_families import FAMILIES, build, checkpoint
+from tests.tiny_generic import GENERIC, SLOW
 from tests.training import QUIET, lora, shake, sum_reward, train, views_dataset
 from trl_speech.data.rows import SpeechPrompt
 from trl_speech.engine import Responder
@@ -29,7 +30,7 @@ WIDE = {**TEXT, "hidden_size": 128, "initializer_range": 0.1}
 
 
 @pytest.fixture(autouse=True)
-def offline_and_true_float32(monkeypatch):
+def offline_and_true_float32(monkeypatch, stand_ins):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
@@ -88,7 +89,7 @@ def test_samples_from_a_graph_see_only_themselves_and_the_current_adapter():
             assert (logits.topk(2).indices.cpu() == torch.tensor(reply)[:, None]).any(1).all()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES + GENERIC + SLOW)
 def test_every_family_scores_and_decodes_as_stock(name):
     tiny = build(name)
     family = load_family(tiny.model.cuda(), tiny.processor)
@@ -100,18 +101,18 @@ def test_every_family_scores_and_decodes_as_stock(name):
     torch.testing.assert_close(score(network, prompts, replies).log_probs, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES + GENERIC + SLOW)
 def test_every_family_trains_and_answers_in_bf16(tmp_path, name):
     options = {**QUIET, "use_cpu": False, "bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}}
-    args = trl_speech.CrossAcousticGRPOConfig(
-        tmp_path / "out", **options, max_completion_length=24, train_projector=True
-    )
+    options |= {"max_completion_length": 24, "train_projector": name not in ("apertus", "muse_spark")}
+    args = trl_speech.CrossAcousticGRPOConfig(tmp_path / "out", **options)
     folder = checkpoint(name, tmp_path / "model")
     trainer = trl_speech.CrossAcousticGRPOTrainer(folder, sum_reward, args, views_dataset(), peft_config=lora())
     assert any("lora_B" in key and gradient.any() for key, gradient in train(trainer)[0].items())
     trainer.save_model()
     responder = Responder(tmp_path / "out")
     assert responder.model.device.type == "cuda" and all(reply.ids for reply in responder.reply(PROMPTS, 24))
+    assert bool(trainer.family.slow_path) == bool(responder.family.slow_path) == (name in SLOW)
 
 
 @pytest.mark.parametrize("tuning", ["lora", "full", "qlora"])
