@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests import stock
 from tests.tiny import noise
-from tests.tiny_families import FAMILIES, OMNI, Tiny, build, chatml
+from tests.tiny_families import FAMILIES, OMNI, Tiny, build, chatml, checkpoint
 from trl_speech.data.rows import SpeechPrompt
 from trl_speech.engine import Responder
 from trl_speech.engine.network import Network
@@ -191,3 +191,16 @@ def test_the_manuals_new_family_equals_its_stock_forward(pytestconfig):
     theirs = torch.stack([tiny.log_probs(prompt, REPLY) for prompt in prompts])
     torch.testing.assert_close(scores(tiny, prompts), theirs)
     scope["GlmAsr"].model_types = ()  # or other tests would get it
+
+
+@pytest.mark.usefixtures("stand_ins")
+@pytest.mark.filterwarnings("error:.*could not be checked", "error:.*slow path")
+@pytest.mark.parametrize("options", [{"padding": True}, {"truncation": True, "max_length": 512}], ids=["pads", "cuts"])
+@pytest.mark.parametrize("name", ["qwen2_audio", "flamingo", "qwen3_asr", "gemma4", "vibevoice_asr"])
+def test_settings_that_another_script_left_in_the_tokenizer_do_not_reach_the_audio(name, options, tmp_path):
+    tiny, folder, (prompt,) = build(name), checkpoint(name, tmp_path), about(noise(2))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer(["a", "text"], **options)
+    tokenizer.save_pretrained(folder)
+    (reply,) = Responder(folder).reply([prompt], 4)
+    assert reply.ids == tiny.greedy(prompt, max_new_tokens=4)

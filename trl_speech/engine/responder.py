@@ -75,13 +75,15 @@ class Responder:
     def read(self, prompts: Sequence[SpeechPrompt], max_new_tokens: int) -> list[Prompt]:
         """The prompts with their audio decoded, as the model will hear it."""
         if prompts and self._proved_on_clips < 1:
-            self._prove(min(prompts, key=unsuitability), max_new_tokens)
+            self._prove(prompts, max_new_tokens)
         return self._reader(max_new_tokens).read(prompts)
 
-    def _prove(self, prompt: SpeechPrompt, max_new_tokens: int) -> None:
+    def _prove(self, prompts: Sequence[SpeechPrompt], max_new_tokens: int) -> None:
         """Once on the first prompts, and again on the first with audio if those had none."""
+        prompt = min(prompts, key=unsuitability)
         if len(prompt.clips) > self._proved_on_clips:
-            self.check(prompt, max_new_tokens)
+            for each in prompts:
+                self.check(each, max_new_tokens)
             take_slow_path(self.family, find_fault(Network(self.model, self.family), prompt))
             self._proved_on_clips = 1 if self.family.slow_path else len(prompt.clips)
 

@@ -61,6 +61,9 @@ class Family:
     def __init__(self, config: Any, processor: Any, template_kwargs: dict[str, Any] | None = None) -> None:
         self.config = config
         self.processor = processor
+        # A saved tokenizer keeps how its last text was padded and cut, and a processor would do the same to the audio.
+        for setting in ("max_length", "pad_to_multiple_of", "padding", "truncation"):
+            processor.tokenizer.init_kwargs.pop(setting, None)
         self.extractor = getattr(processor, "feature_extractor", None) or processor.audio_processor
         self.sampling_rate: int = self.extractor.sampling_rate
         self.chat = self.chat_class(processor, placeholder_id(config), template_kwargs)
@@ -114,7 +117,7 @@ class Family:
         """The stock processor's output, as its `apply_chat_template` would call it."""
         bos = self.processor.tokenizer.bos_token
         options |= {"add_special_tokens": False} if bos and text.startswith(bos) else {}
-        # A tokenizer saves the padding that it last used, and Gemma's processor then applies that to the audio.
+        # With no padding, the tokenizer that we save has none for stock code to apply to the audio.
         options |= {"sampling_rate": self.sampling_rate, "return_tensors": "pt", "text_kwargs": {"padding": False}}
         with torch.autocast("cpu", enabled=False):
             return dict(self.processor(text=[text], audio=list(clips), **options))
