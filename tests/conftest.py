@@ -1,10 +1,13 @@
+import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+_FROZEN_AT = set()  # counts of imported modules
 
 
 def pytest_collection_modifyitems(items):
@@ -17,6 +20,15 @@ def pytest_collection_modifyitems(items):
 def ctrl_c_interrupts():
     """A shell starts a background job with Ctrl-C ignored, and its children would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each run starts with a garbage collection, which over all the imported modules takes longer than the run."""
+    if len(sys.modules) not in _FROZEN_AT:
+        _FROZEN_AT.add(len(sys.modules))
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture

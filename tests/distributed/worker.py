@@ -3,6 +3,7 @@
 torchrun --nproc_per_node 2 -m tests.distributed.worker ENGINE FOLDER
 """
 
+import gc
 import os
 import signal
 import sys
@@ -130,6 +131,7 @@ def run(engine, folder, name, resume=False, interrupted=False):
     alone = engine != "single" and processes == 1
     output = folder / (f"{engine}-alone" if alone else engine) / ("interrupted" if interrupted else name)
     args = getattr(trl_speech, f"{kind}Config")(str(output), **{**QUIET, **options, **engine_options(engine)})
+    gc.freeze()  # or the collection with which a run starts would take longer than the run
     trainer = trainer_class(str(folder / model), args=args, **arguments)
     for key, parameter in trainer.model.named_parameters():
         if "lora_A" in key and model != "adapter":  # the same start, whatever the engine drew while it loaded

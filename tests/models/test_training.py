@@ -1,6 +1,5 @@
 """Every trainer on every family: train, save, resume, evaluate."""
 
-import gc
 import math
 
 import pytest
@@ -39,14 +38,6 @@ METHODS = {
     "parabridge": (ParaBridgeTrainer, {"max_completion_length": 3, "scaffold": "Listen."}, {}),
     "dpo": (SpeechDPOTrainer, {}, {}),
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Each run starts with a garbage collection, which over all the imported modules takes longer than the run."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
