@@ -69,7 +69,7 @@ def families(folder):
         return statistics.median(after - before for before, after in itertools.pairwise(clock.ticks[1:]))
 
     print(f"Milliseconds a step, for {sizes[0]} and {sizes[1]} clips of 2 s\n| | {' | '.join(TRAINERS)} |")
-    for family in [*tiny_families.FAMILIES, "qwen3_asr", "gemma4", "nemotron"]:
+    for family in [*tiny_families.FAMILIES, "glmasr", "gemma4", "nemotron"]:
         model = tiny_families.checkpoint(family, folder / family)
         cells = [", ".join(f"{1000 * step_seconds(model, name, size):.0f}" for size in sizes) for name in TRAINERS]
         print(f"| {family} | {' | '.join(cells)} |", flush=True)

@@ -60,8 +60,8 @@ class TreeCache:
         keys, (rows, within) = self._layers[0][0], np.divmod(seats, width)
         self._seats = torch.tensor(seats, device=keys.device)
         self._new = torch.from_numpy(rows * self._capacity + self._used[rows] + within).to(keys.device)
-        hidden = torch.from_numpy(~visible).to(keys.device).repeat_interleave(self._groups, 1)[:, None]
-        mask = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        additive = np.where(visible, np.float32(0), np.float32(-np.inf)).repeat(self._groups, 1)
+        mask = torch.from_numpy(additive).to(keys)[:, None]
         self._masks = StepMasks(mask, self._groups, max(len(path.slots) for path in extended))
         self._used = self._used + added
         return extended
