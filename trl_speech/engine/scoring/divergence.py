@@ -54,17 +54,14 @@ def divergence(
     CPU does it once.
     """
     weights = [weight for weight in (head.weight, teacher_head.weight) if weight is not None]
-    on_cpu = all(weight.is_cpu for weight in weights)
+    on_cpu, teacher = all(weight.is_cpu for weight in weights), teacher.to(student.device)
     if len(weights) < 2:  # one of the two is on the slow path, and has given its logits
-        student, teacher, head, teacher_head = head.logits(student), teacher_head.logits(teacher), Head(), Head()
-        function, size = _in_one_pass, max(1, _CPU_LOGITS // student.shape[1])
-    elif on_cpu and not (weights[0].requires_grad or any(hasattr(weight, "ds_id") for weight in weights)):
-        function, size = _in_one_pass, max(1, _CPU_LOGITS // len(weights[0]))
-        head, teacher_head = head.float(), teacher_head.float()
-    else:
-        function, size = _by_kernel, _CPU_KERNEL_TOKENS if on_cpu else len(student)
-    pairs = zip(student.split(size), teacher.to(student.device).split(size), strict=True)
-    parts = [function(ours, head, theirs, teacher_head, beta, temperature) for ours, theirs in pairs]
+        return _in_one_pass(head.logits(student), Head(), teacher_head.logits(teacher), Head(), beta, temperature)
+    if on_cpu and not (weights[0].requires_grad or any(hasattr(weight, "ds_id") for weight in weights)):
+        return _in_one_pass(student, head.float(), teacher, teacher_head.float(), beta, temperature)
+    size = _CPU_KERNEL_TOKENS if on_cpu else len(student)
+    pairs = zip(student.split(size), teacher.split(size), strict=True)
+    parts = [_by_kernel(ours, head, theirs, teacher_head, beta, temperature) for ours, theirs in pairs]
     values, entropies = zip(*parts, strict=True)
     return torch.cat(values), torch.cat(entropies)
 
@@ -80,32 +77,44 @@ def _by_kernel(
 def _in_one_pass(
     student: Tensor, head: Head, teacher: Tensor, teacher_head: Head, beta: float, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """A token's value depends on its own state alone, so its gradient is worked out with it and no logits are kept.
-
-    `p` is the student, `q` the teacher, and `m = (1 - beta) p + beta q`.
-    """
+    """A token's value depends on its own state alone, so its gradient is worked out with it and no logits are kept."""
+    size = max(1, _CPU_LOGITS // (student.shape[1] if head.weight is None else len(head.weight)))
+    # Made beforehand, since small results that lay between the large temporaries would keep those from being reused.
+    value, entropy = (student.new_empty(len(student), dtype=torch.float32) for _ in range(2))
+    gradient = torch.empty_like(student, dtype=torch.float32)
     with torch.no_grad(), torch.autocast(student.device.type, enabled=False):
-        logits = head.logits(student)
-        log_p = (logits / temperature).log_softmax(-1)
-        log_q = (teacher_head.logits(teacher) / temperature).log_softmax(-1)
-        p, q = log_p.exp(), log_q.exp()
-        entropy, log_ratio = -_expected(p, log_p), log_q.sub_(log_p)
-        if beta in (0, 1):
-            # The sum of `p - q` is 0 but for the rounding of the two softmaxes, which it cancels in the result.
-            gap = p - q
-            value = -(_expected(p, log_ratio) + gap.sum(-1)) if beta else _expected(q, log_ratio) + gap.sum(-1)
-            slope = log_ratio.add_(value[:, None]).mul_(p).neg_() if beta else gap
-        else:
-            # log(m / p), in a form that is exact where the two models nearly agree.
-            capped = log_ratio.clamp(max=_LINEAR_FROM)
-            excess = (log_ratio - capped).add_(capped.expm1_().mul_(beta).log1p_())
-            own = -_expected(p, excess)
-            value = (1 - beta) * own + beta * _expected(q, log_ratio.sub_(excess))
-            slope = excess.add_(own[:, None]).mul_(p).mul_(beta - 1)
-        if head.scaling.cap is not None:
-            slope.mul_(1 - (logits / head.scaling.cap).square_())
-        gradient = (slope if head.weight is None else slope @ head.weight) * (head.scaling.scale / temperature)
+        for start in range(0, len(student), size):
+            part = slice(start, start + size)
+            value[part], entropy[part], gradient[part] = _with_gradient(
+                student[part], head, teacher[part], teacher_head, beta, temperature
+            )
     return value + ((student - student.detach()) * gradient).sum(-1), entropy
+
+
+def _with_gradient(
+    student: Tensor, head: Head, teacher: Tensor, teacher_head: Head, beta: float, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`p` is the student, `q` the teacher, and `m = (1 - beta) p + beta q`."""
+    logits = head.logits(student)
+    log_p = (logits / temperature).log_softmax(-1)
+    log_q = (teacher_head.logits(teacher) / temperature).log_softmax(-1)
+    p, q = log_p.exp(), log_q.exp()
+    entropy, log_ratio = -_expected(p, log_p), log_q.sub_(log_p)
+    if beta in (0, 1):
+        # The sum of `p - q` is 0 but for the rounding of the two softmaxes, which it cancels in the result.
+        gap = p - q
+        value = -(_expected(p, log_ratio) + gap.sum(-1)) if beta else _expected(q, log_ratio) + gap.sum(-1)
+        slope = log_ratio.add_(value[:, None]).mul_(p).neg_() if beta else gap
+    else:
+        # log(m / p), in a form that is exact where the two models nearly agree.
+        capped = log_ratio.clamp(max=_LINEAR_FROM)
+        excess = (log_ratio - capped).add_(capped.expm1_().mul_(beta).log1p_())
+        own = -_expected(p, excess)
+        value = (1 - beta) * own + beta * _expected(q, log_ratio.sub_(excess))
+        slope = excess.add_(own[:, None]).mul_(p).mul_(beta - 1)
+    if head.scaling.cap is not None:
+        slope.mul_(1 - (logits / head.scaling.cap).square_())
+    return value, entropy, (slope if head.weight is None else slope @ head.weight) * (head.scaling.scale / temperature)
 
 
 def _expected(probabilities: Tensor, values: Tensor) -> Tensor:
