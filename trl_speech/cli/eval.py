@@ -20,7 +20,6 @@ from ..evaluation.store import JUDGE_CACHE, REPORT, RUN
 from ..judge import JudgeArguments
 from ..options import option
 from ..rewards.embedding import DEFAULT_MODEL
-from ..views.augment import augment_views
 from .models import ModelArguments
 from .parser import Parser
 from .reading import ReadingArguments
@@ -81,6 +80,8 @@ class DataArguments(ReadingArguments):
             rows = rows.select(range(min(self.max_rows, len(rows))))
         if not self.augment_views:
             return rows
+        from ..views.augment import augment_views  # its signal processing takes half a second to import
+
         return augment_views(rows, self.augment_views, seed, conditions=self.augment_conditions)
 
 
