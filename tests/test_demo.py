@@ -67,12 +67,14 @@ def test_the_demo_runs_from_nothing_to_a_report(tmp_path, monkeypatch, capsys):
     pytest.importorskip("piper")
     monkeypatch.setattr(demo, "Budget", lambda: Budget(2, 1, warm_up_steps=2, grpo_steps=1, parabridge_steps=1))
     monkeypatch.setattr(questions, "QUESTIONS", dict(list(questions.QUESTIONS.items())[:2]))
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)  # the demo's extra lacks it
     main(["demo", "--output_dir", str(tmp_path), "--seed", "3"])
 
     printed, page = capsys.readouterr().out, (tmp_path / "report.html").read_text()
     for words in ("CA-GRPO", "ParaBridge", "planted"):
         assert words in printed
         assert words in page
+    assert "pip install" not in page
 
     def voices(split):
         lines = (tmp_path / "data" / split / f"{split}.jsonl").read_text().splitlines()

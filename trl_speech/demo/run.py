@@ -122,7 +122,7 @@ def _evaluate(models: dict[str, Path], recordings: list[dict[str, Any]], folder:
     ]
     alarms = questions.disturbed(cued, list(_TEST_VIEWS.values()), seed, num_views=2)
     alarms = alarms.select_columns(["views", "transcript", "cue"]).map(lambda _: {"view_names": ["clean", "disturbed"]})
-    options: dict[str, Any] = {"max_completion_length": _MAX_TOKENS, "batch_size": 32}
+    options: dict[str, Any] = {"max_completion_length": _MAX_TOKENS, "batch_size": 32, "embedding_model": None}
     views, cues, folders = {}, {}, {}
     for name, model in models.items():
         first, second = folders[name] = [folder / "eval" / model.name / part for part in ("views", "cues")]
