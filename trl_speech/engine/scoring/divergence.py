@@ -54,13 +54,13 @@ def divergence(
     CPU does it once.
     """
     weights = [weight for weight in (head.weight, teacher_head.weight) if weight is not None]
-    on_cpu, teacher = all(weight.is_cpu for weight in weights), teacher.to(student.device)
+    on_cpu = all(weight.is_cpu for weight in weights)
     if len(weights) < 2:  # one of the two is on the slow path, and has given its logits
         return _in_one_pass(head.logits(student), Head(), teacher_head.logits(teacher), Head(), beta, temperature)
     if on_cpu and not (weights[0].requires_grad or any(hasattr(weight, "ds_id") for weight in weights)):
         return _in_one_pass(student, head.float(), teacher, teacher_head.float(), beta, temperature)
     size = _CPU_KERNEL_TOKENS if on_cpu else len(student)
-    pairs = zip(student.split(size), teacher.split(size), strict=True)
+    pairs = zip(student.split(size), teacher.to(student.device).split(size), strict=True)
     parts = [_by_kernel(ours, head, theirs, teacher_head, beta, temperature) for ours, theirs in pairs]
     values, entropies = zip(*parts, strict=True)
     return torch.cat(values), torch.cat(entropies)
@@ -86,7 +86,7 @@ def _in_one_pass(
         for start in range(0, len(student), size):
             part = slice(start, start + size)
             value[part], entropy[part], gradient[part] = _with_gradient(
-                student[part], head, teacher[part], teacher_head, beta, temperature
+                student[part], head, teacher[part].to(student.device), teacher_head, beta, temperature
             )
     return value + ((student - student.detach()) * gradient).sum(-1), entropy
 
