@@ -95,7 +95,7 @@ def test_list_columns_in_a_csv(load, tmp_path, spell):
         ("a.csv", "audio,solution\n", "no rows"),
         ("a.csv", "audio,prompt\na.wav,Что вы слышите?\n".encode("cp1251"), "not UTF-8"),
         ("a.csv", "audio,prompt\na.wav,请问你听到了什么声音？\n".encode("gbk"), "not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b'{"audio": "a.wav"}\n' * 99)[:-9], "not a whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(b'{"audio": "a.wav"}\n' * 99, mtime=0)[:-9], "not a whole gzip file"),
         ("a.json", '[{"audio": "a.wav"}\n{"audio": "b.wav"}]', "line 2.*not valid JSON"),
         ("a.json", "[]", "no rows"),
         ("a.csv", "audio\na.wav\n".encode("utf-16-le"), "not UTF-8"),
